@@ -1,0 +1,1 @@
+"""Models: bundles, converters, quantization, verification, pipelines and backends."""

@@ -1,0 +1,68 @@
+"""ONNX Runtime on the CPU."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from taktd.engines.arrays import Array
+from taktd.engines.backends.base import Shape
+from taktd.engines.errors import BundleError, InferenceError
+
+# ONNX Runtime's errors reach the user as exceptions; its log would only repeat them.
+_LOG_FATAL_ONLY = 4
+
+
+class CpuSession:
+    def __init__(self, path: Path, options: onnxruntime.SessionOptions) -> None:
+        self._path = path
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as cause:  # ONNX Runtime's exceptions have no base class of their own.
+            raise BundleError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {cause}") from cause
+        self.inputs: Mapping[str, Shape] = _shapes(self._session.get_inputs())
+        self.outputs: Mapping[str, Shape] = _shapes(self._session.get_outputs())
+
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            results = self._session.run(None, {name: tensors[name] for name in self.inputs})
+        except Exception as cause:
+            raise InferenceError(f"{self._path.name} failed: {cause}") from cause
+        return dict(zip(self.outputs, results, strict=True))
+
+    def end_trace(self) -> list[dict[str, Any]]:
+        """Stop tracing, and return the operator and tensor shapes of each kernel call so far."""
+        events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        return [event["args"] for event in events if event["cat"] == "Node" and event["name"].endswith("_kernel_time")]
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, threads: int | None = None, *, trace_folder: Path | None = None) -> None:
+        self._threads = threads or _default_threads()
+        self._trace_folder = trace_folder
+
+    def load(self, path: Path) -> CpuSession:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = _LOG_FATAL_ONLY
+        # Each graph has its own threads. Left spinning, they would slow the next graph and burn power when idle.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if self._trace_folder is not None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(self._trace_folder / path.stem)
+        return CpuSession(path, options)
+
+
+def _default_threads() -> int:
+    """0 lets ONNX Runtime take one per physical core, but it would ignore taskset and systemd's CPUAffinity."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    return allowed if allowed < (os.cpu_count() or 0) else 0
+
+
+def _shapes(arguments: list[Any]) -> dict[str, Shape]:
+    return {item.name: tuple(size if isinstance(size, int) else None for size in item.shape) for item in arguments}

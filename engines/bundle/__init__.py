@@ -1,0 +1,1 @@
+"""The bundle: the one thing that the daemon serves."""

@@ -1,0 +1,124 @@
+"""The part of a manifest that says what a policy reads and what its actions mean."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from taktd.engines.bundle.schema import RelativePath, Section
+
+ActionSpace = Literal["absolute", "relative", "velocity"]
+NoiseLaw = Literal["normal", "uniform"]
+Statistics = dict[str, list[float]]
+"""Per-joint figures of the training data, by LeRobot's names: mean, std, min, max, q01 and so on."""
+
+ALOHA_JOINT_COUNT = 14
+
+
+class Scaling(Section):
+    """robot value = model value × scale + offset, per joint or colour channel."""
+
+    mode: str
+    offset: list[float]
+    scale: list[float]
+
+    @classmethod
+    def identity(cls, size: int) -> "Scaling":
+        return cls(mode="IDENTITY", offset=[0.0] * size, scale=[1.0] * size)
+
+
+class ImageSize(Section):
+    height: PositiveInt
+    width: PositiveInt
+
+
+class Camera(Section):
+    name: str
+    required: bool
+    trained_size: ImageSize | None
+    scaling: Scaling
+
+    @model_validator(mode="after")
+    def _check(self) -> "Camera":
+        _check_lengths(3, offset=self.scaling.offset, scale=self.scaling.scale)
+        return self
+
+
+class Images(Section):
+    """The encoder's input size, and whether frames of another size are fitted into it or refused."""
+
+    size: ImageSize
+    fit: Literal["pad_top_left", "exact"]
+
+
+class Joints(Section):
+    size: PositiveInt
+    names: list[str] | None
+    scaling: Scaling
+    statistics: Statistics
+
+    @model_validator(mode="after")
+    def _check(self) -> "Joints":
+        _check_lengths(self.size, **self.statistics | {"offset": self.scaling.offset, "scale": self.scaling.scale})
+        if self.names is not None:
+            _check_lengths(self.size, names=self.names)
+        return self
+
+
+class State(Joints):
+    name: str
+
+
+class Action(Joints):
+    rows: PositiveInt
+    execute_rows: PositiveInt
+    fps: PositiveFloat | None
+    space: ActionSpace | None
+
+
+class Instruction(Section):
+    name: str
+    tokenizer: RelativePath
+    max_tokens: PositiveInt
+    ending: str
+
+
+class Solver(Section):
+    """Euler integration of a flow: x ← x + step_size × velocity, starting from noise of shape (rows, width)."""
+
+    steps: PositiveInt
+    step_size: float
+    noise_law: NoiseLaw
+    width: PositiveInt
+
+
+class PolicySpec(Section):
+    cameras: list[Camera] = Field(min_length=1)
+    images: Images
+    state: State
+    instruction: Instruction
+    rename: dict[str, str]
+    action: Action
+    solver: Solver
+    joint_convention: Literal["pi_aloha"] | None
+
+    @model_validator(mode="after")
+    def _check(self) -> "PolicySpec":
+        if self.action.size > self.solver.width:
+            raise ValueError(f"action.size {self.action.size} is more than solver.width {self.solver.width}")
+        if self.joint_convention and min(self.state.size, self.action.size) < ALOHA_JOINT_COUNT:
+            raise ValueError(f"joint_convention pi_aloha needs {ALOHA_JOINT_COUNT} joints in the state and the action")
+        return self
+
+    @property
+    def noise_shape(self) -> tuple[int, int]:
+        return self.action.rows, self.solver.width
+
+    def robot_name(self, model_name: str) -> str:
+        """The name under which a robot sends the input that the model calls `model_name`."""
+        return next((sent for sent, target in self.rename.items() if target == model_name), model_name)
+
+
+def _check_lengths(size: int, /, **fields: list[float] | list[str]) -> None:
+    for field, values in fields.items():
+        if len(values) != size:
+            raise ValueError(f"{field} has {len(values)} entries, expected {size}")

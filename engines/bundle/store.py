@@ -1,0 +1,138 @@
+"""Bundles on disk: opened with every file checked, written whole or not at all."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from taktd.engines.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, Variant
+from taktd.engines.documents import parse, read_json
+from taktd.engines.errors import BundleError, listing
+
+MANIFEST_NAME = "manifest.json"
+_REPAIR = "Copy the bundle again, or run `taktd convert` again."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when any file or any field of the manifest does."""
+        return hashlib.sha256(self.manifest.model_dump_json(exclude_unset=True).encode()).hexdigest()[:16]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(record.size_bytes for record in self.manifest.files.values())
+
+    def variant_for(self, backend: str) -> Variant:
+        for variant in self.manifest.variants:
+            if backend in variant.backends:
+                return variant
+        offered = listing(name for variant in self.manifest.variants for name in variant.backends)
+        raise BundleError(f"{self.folder} has no variant for the {backend} backend, only for {offered}")
+
+    def check_files(self) -> None:
+        """Refuse a bundle in which any file differs from what was written."""
+        for name, expected in self.manifest.files.items():
+            path = self.folder / name
+            try:
+                found = _record(path)
+            except OSError as cause:
+                raise BundleError(f"cannot read {path}: {cause.strerror}. {_REPAIR}") from cause
+            if found.size_bytes != expected.size_bytes:
+                raise BundleError(f"{path} is damaged: {found.size_bytes} bytes, not {expected.size_bytes}. {_REPAIR}")
+            if found.sha256 != expected.sha256:
+                raise BundleError(f"{path} is damaged: its SHA-256 differs from the manifest's. {_REPAIR}")
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """Read a bundle's manifest. `check_files` is a separate step because it reads every byte."""
+    path = folder / MANIFEST_NAME
+    if not folder.is_dir():
+        raise BundleError(f"{folder} is not a folder. Make a bundle with `taktd convert CHECKPOINT {folder}`.")
+    if not path.exists() and (folder / "config.json").exists():
+        raise BundleError(f"{folder} is a checkpoint, not a bundle. Run `taktd convert {folder} BUNDLE` first.")
+    document = read_json(path, BundleError)
+    version = document.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(f"{path} has format version {version}; this taktd reads {FORMAT_VERSION}. Upgrade taktd.")
+    return Bundle(folder, parse(Manifest, document, path, BundleError))
+
+
+def record_files(folder: Path) -> dict[str, FileRecord]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST_NAME)
+    return {path.relative_to(folder).as_posix(): _record(path) for path in paths}
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def staged_bundle(destination: Path, *, replace: bool) -> Iterator[Path]:
+    """Yield an empty folder that becomes `destination` if the block succeeds, and vanishes if it fails."""
+    _check_destination(destination, replace)
+    target = destination.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
+            folder = Path(scratch, "bundle")
+            folder.mkdir()
+            yield folder
+            _flush(folder)
+            _check_destination(destination, replace)
+            _move_into_place(folder, target)
+    except OSError as cause:
+        raise BundleError(f"cannot write {destination}: {cause.strerror or cause}") from cause
+
+
+def _check_destination(destination: Path, replace: bool) -> None:
+    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+        return
+    if not (destination / MANIFEST_NAME).is_file():
+        raise BundleError(f"{destination} exists and is not a bundle, so it is left alone. Choose another name.")
+    if not replace:
+        raise BundleError(f"{destination} already holds a bundle. Choose another name, or replace it with --force.")
+    # Anything that the manifest does not list is the user's, and replacing the folder would delete it.
+    listed = {MANIFEST_NAME, *open_bundle(destination).manifest.files}
+    present = (path.relative_to(destination).as_posix() for path in destination.rglob("*") if path.is_file())
+    if foreign := sorted(set(present) - listed):
+        raise BundleError(f"{destination} also holds {listing(foreign)}. Move those out, or choose another name.")
+
+
+def _move_into_place(folder: Path, target: Path) -> None:
+    if not target.exists():
+        folder.rename(target)
+        return
+    previous = target.rename(folder.parent.with_name(f"{folder.parent.name}-previous"))
+    try:
+        folder.rename(target)
+    except BaseException:
+        previous.rename(target)
+        raise
+    shutil.rmtree(previous)
+
+
+def _flush(folder: Path) -> None:
+    """Robots lose power: the contents must be on disk before the rename is."""
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _record(path: Path) -> FileRecord:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+        return FileRecord(size_bytes=file.tell(), sha256=digest.hexdigest())

@@ -1,0 +1,1 @@
+"""Reading what LeRobot saves."""

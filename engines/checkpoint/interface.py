@@ -1,0 +1,157 @@
+"""What a policy reads and returns, pieced together from its checkpoint, its dataset and the user's flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from taktd.engines.bundle.policy_spec import Action, ActionSpace, Camera, Scaling, State
+from taktd.engines.checkpoint import statistics
+from taktd.engines.checkpoint.config import ACTION, IMAGE_PREFIX, STATE, Feature, PolicyConfig
+from taktd.engines.checkpoint.dataset import (
+    DatasetInfo,
+    action_space_of,
+    image_size,
+    read_dataset,
+    read_training_dataset,
+)
+from taktd.engines.checkpoint.processors import Processors
+from taktd.engines.checkpoint.source import Source
+from taktd.engines.checkpoint.statistics import Normalizer
+from taktd.engines.errors import CheckpointError, listing
+
+EMPTY_CAMERA_PREFIX = f"{IMAGE_PREFIX}empty_camera_"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about a checkpoint. Each field is the `taktd convert` flag of that name."""
+
+    dataset: str | None = None
+    fps: float | None = None
+    joints: Sequence[str] | None = None
+    action_space: ActionSpace | None = None
+    rename: Mapping[str, str] = field(default_factory=dict)
+    optional_cameras: Sequence[str] = ()
+    statistics: str | None = None
+    unnormalized: Sequence[str] = ()
+    backbone: str | None = None
+
+
+class Interface:
+    """Builds the parts of a policy's spec, and collects in `notes` what its user should know about them."""
+
+    def __init__(self, source: Source, config: PolicyConfig, processors: Processors, hints: Hints) -> None:
+        self.notes: list[str] = []
+        self._config = config
+        self._hints = hints
+        self._trained_rename = processors.rename
+        self._dataset = self._find_dataset(source)
+        self._inputs, self._outputs = self._choose_statistics(processors)
+
+    def rename(self) -> dict[str, str]:
+        """The user's names come first, so that they are the ones that messages show."""
+        added = {sent: self._input_named(target, "--rename") for sent, target in self._hints.rename.items()}
+        return added | {sent: target for sent, target in self._trained_rename.items() if sent not in added}
+
+    def cameras(self, features: Mapping[str, Feature]) -> list[Camera]:
+        """A camera is required if training had it. A fine-tune's config also lists its base model's cameras."""
+        in_dataset = self._dataset.cameras if self._dataset else {}
+        sizes = {self._renamed(name): size for name, size in in_dataset.items()}
+        real = {name for name in features if not name.startswith(EMPTY_CAMERA_PREFIX)}
+        trained = {self._renamed(name) for name in (*self._inputs.table, *in_dataset)} & set(features)
+        # With no statistics and no dataset to tell, the rename map alone cannot show that a camera was absent.
+        trained = trained | set(self._trained_rename.values()) if trained else real
+        optional = {self._input_named(name, "--optional-camera") for name in self._hints.optional_cameras}
+        if unseen := sorted(real - trained):
+            self.notes.append(f"Training did not use {listing(unseen)}, so a robot may leave it out.")
+        cameras = []
+        for name, feature in features.items():
+            stale = self._config.pretrained_path is not None or name in self._trained_rename.values()
+            size = sizes.get(name) or (None if stale else image_size(feature.shape))
+            scaling = self._inputs.scaling(name, 3) if name in trained else Scaling.identity(3)
+            required = name in trained and name not in optional
+            cameras.append(Camera(name=name, required=required, trained_size=size, scaling=scaling))
+        return cameras
+
+    def state(self) -> State:
+        declared = self._config.input_features[STATE].shape[0]
+        in_dataset = next((sent for sent, target in self._trained_rename.items() if target == STATE), STATE)
+        size = self._inputs.width(STATE) or (self._dataset and self._dataset.width(in_dataset)) or declared
+        if size != declared:
+            # LeRobot leaves the base model's input shapes in a fine-tune's config.
+            self.notes.append(f"The state had {size} values in training; config.json's {declared} is out of date.")
+        return State(
+            name=STATE,
+            size=size,
+            names=self._names_in_dataset(in_dataset, size),
+            scaling=self._inputs.scaling(STATE, size),
+            statistics=self._inputs.statistics(STATE, size),
+        )
+
+    def action(self, rows: int, execute_rows: int) -> Action:
+        size = self._config.output_features[ACTION].shape[0]
+        in_dataset = self._names_in_dataset(ACTION, size)
+        names = in_dataset if self._hints.joints is None else list(self._hints.joints)
+        if names is not None and not (len(set(names)) == len(names) == size and all(names)):
+            raise CheckpointError(f"--joints needs {size} different names, in the action's order; got {listing(names)}")
+        if names and in_dataset and names != in_dataset and set(names) == set(in_dataset):
+            raise CheckpointError(f"--joints names the action's columns, which training ordered {listing(in_dataset)}")
+        fps = self._hints.fps or (self._dataset.fps if self._dataset else None)
+        space = self._hints.action_space or (action_space_of(in_dataset) if in_dataset else None)
+        facts = {"joint names (--joints)": names, "control rate (--fps)": fps, "action space (--action-space)": space}
+        if unknown := [what for what, value in facts.items() if value is None]:
+            self.notes.append(f"Recorded as unknown: {', '.join(unknown)}.")
+        return Action(
+            size=size,
+            names=names,
+            scaling=self._outputs.scaling(ACTION, size, inverse=True),
+            statistics=self._outputs.statistics(ACTION, size),
+            rows=rows,
+            execute_rows=execute_rows,
+            fps=fps,
+            space=space,
+        )
+
+    def _find_dataset(self, source: Source) -> DatasetInfo | None:
+        if self._hints.dataset is not None:
+            return read_dataset(self._hints.dataset)
+        try:
+            return read_training_dataset(source)
+        except CheckpointError as error:
+            self.notes.append(f"No metadata of the training dataset (--dataset): {error}")
+            return None
+
+    def _choose_statistics(self, processors: Processors) -> tuple[Normalizer, Normalizer]:
+        raw = {name if name == ACTION else self._input_named(name, "--unnormalized") for name in self._hints.unnormalized}
+        if raw:
+            self.notes.append(f"{listing(sorted(raw))} is not normalised, as --unnormalized asked.")
+        dataset = self._hints.statistics
+        known = statistics.datasets_in(processors.inputs.table) | statistics.datasets_in(processors.outputs.table)
+        if dataset is not None and dataset not in known:
+            raise CheckpointError(f"--statistics {dataset}: the datasets in this checkpoint are {listing(sorted(known))}")
+
+        def chosen(normalizer: Normalizer) -> Normalizer:
+            table = statistics.select_dataset(normalizer.table, dataset) if dataset else normalizer.table
+            modes = {name: mode for name, mode in normalizer.modes.items() if name not in raw}
+            return replace(normalizer, table=table, modes=modes)
+
+        return chosen(processors.inputs), chosen(processors.outputs)
+
+    def _names_in_dataset(self, feature: str, size: int) -> list[str] | None:
+        if self._dataset is None:
+            return None
+        if (width := self._dataset.width(feature)) != size:
+            raise CheckpointError(
+                f"the dataset's {feature!r} has {width or 'no'} values but the policy's has {size}. "
+                "Give the dataset that it was trained on with --dataset."
+            )
+        return self._dataset.joint_names(feature)
+
+    def _renamed(self, name: str) -> str:
+        return self._trained_rename.get(name, name)
+
+    def _input_named(self, name: str, flag: str) -> str:
+        """The model's name for an input that the user named in full or without `observation.images.`."""
+        for candidate in (self._renamed(name), self._renamed(IMAGE_PREFIX + name)):
+            if candidate in self._config.input_features:
+                return candidate
+        raise CheckpointError(f"{flag}: the model has no input {name!r}, only {listing(self._config.input_features)}")

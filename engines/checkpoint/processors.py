@@ -1,0 +1,149 @@
+"""The steps that LeRobot runs before and after a policy, each understood or refused by name."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from taktd.engines.bundle.schema import RelativePath
+from taktd.engines.checkpoint import statistics
+from taktd.engines.checkpoint.config import ACTION, Feature, NoEffect, NormalizationMode, PolicyConfig, Strict
+from taktd.engines.checkpoint.source import Source
+from taktd.engines.checkpoint.statistics import Normalizer
+from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.documents import parse
+from taktd.engines.errors import CheckpointError, listing
+
+PREPROCESSOR = "policy_preprocessor.json"
+POSTPROCESSOR = "policy_postprocessor.json"
+
+_RENAME = "rename_observations_processor"
+_NEWLINE = "smolvla_new_line_processor"
+_TOKENIZE = "tokenizer_processor"
+_NORMALIZE = "normalizer_processor"
+_UNNORMALIZE = "unnormalizer_processor"
+
+
+class TokenizerStep(Strict):
+    tokenizer_name: str
+    max_length: PositiveInt = 512
+    task_key: str = "task"
+    # Padding is masked out and takes no position. An over-long instruction is refused, never truncated.
+    padding: NoEffect = None
+    padding_side: NoEffect = None
+    truncation: NoEffect = None
+
+
+class _RenameStep(Strict):
+    rename_map: dict[str, str] = {}  # noqa: RUF012  (pydantic copies defaults)
+
+
+class _NormalizeStep(Strict):
+    features: dict[str, Feature]
+    norm_map: dict[str, NormalizationMode]
+    eps: PositiveFloat = statistics.DEFAULT_EPS
+    normalize_observation_keys: list[str] | None = None
+
+
+class _DeviceStep(Strict):
+    device: NoEffect = None
+    float_dtype: Literal["float32", "float"] | None = None
+
+
+class _DisabledStep(Strict):
+    enabled: Literal[False] = False
+    exclude_joints: NoEffect = None
+    action_names: NoEffect = None
+
+
+_HARMLESS: dict[str, type[Strict]] = {
+    "to_batch_processor": Strict,
+    "device_processor": _DeviceStep,
+    "relative_actions_processor": _DisabledStep,
+    "absolute_actions_processor": _DisabledStep,
+}
+
+
+class _Step(Strict):
+    registry_name: str
+    config: dict[str, Any] = {}  # noqa: RUF012
+    state_file: RelativePath | None = None
+
+
+class _Pipeline(Strict):
+    name: NoEffect = None
+    steps: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Processors:
+    rename: dict[str, str]
+    instruction_ending: str
+    tokenizer: TokenizerStep
+    inputs: Normalizer
+    outputs: Normalizer
+
+
+def read_processors(source: Source) -> Processors:
+    before = _read_steps(source, PREPROCESSOR, needed=(_TOKENIZE, _NORMALIZE), optional=(_RENAME, _NEWLINE))
+    after = _read_steps(source, POSTPROCESSOR, needed=(_UNNORMALIZE,), optional=())
+    order = list(before)
+    for early, late in ((_RENAME, _NORMALIZE), (_NEWLINE, _TOKENIZE)):
+        if early in before and order.index(early) > order.index(late):
+            raise CheckpointError(f"{PREPROCESSOR}: {early} after {late} is not supported; LeRobot puts it before")
+    rename = before[_RENAME].config if _RENAME in before else {}
+    tokenizer = parse(TokenizerStep, before[_TOKENIZE].config, f"{PREPROCESSOR}: {_TOKENIZE}", CheckpointError)
+    return Processors(
+        rename=parse(_RenameStep, rename, f"{PREPROCESSOR}: {_RENAME}", CheckpointError).rename_map,
+        # LeRobot's newline step looks only at the key "task".
+        instruction_ending="\n" if _NEWLINE in before and tokenizer.task_key == "task" else "",
+        tokenizer=tokenizer,
+        inputs=_read_normalizer(source, PREPROCESSOR, before[_NORMALIZE]),
+        outputs=_read_normalizer(source, POSTPROCESSOR, after[_UNNORMALIZE]),
+    )
+
+
+def embedded_normalizers(config: PolicyConfig, tensors: Tensors) -> tuple[Normalizer, Normalizer]:
+    """For inputs and outputs, from a checkpoint that predates the processor files."""
+
+    def normalizer(module: str, features: dict[str, Feature]) -> Normalizer:
+        table = statistics.read_embedded_table(tensors, module, features)
+        where = f"model.safetensors (there is no {PREPROCESSOR})"
+        return Normalizer(where, _modes(features, config.normalization_mapping), table)
+
+    return normalizer("normalize_inputs", config.input_features), normalizer(
+        "unnormalize_outputs", config.output_features
+    )
+
+
+def _read_steps(source: Source, filename: str, needed: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, _Step]:
+    steps: dict[str, _Step] = {}
+    for entry in parse(_Pipeline, source.json(filename), filename, CheckpointError).steps:
+        name = str(entry.get("registry_name", entry.get("class")))
+        if name not in (*needed, *optional, *_HARMLESS):
+            raise CheckpointError(
+                f"{filename}: the step {name!r} is not supported, and leaving it out could change the actions. "
+                f"Supported there: {listing([*needed, *optional, *_HARMLESS])}."
+            )
+        step = parse(_Step, entry, f"{filename}: {name}", CheckpointError)
+        if name in _HARMLESS:
+            parse(_HARMLESS[name], step.config, f"{filename}: {name} is not supported as set", CheckpointError)
+        elif steps.setdefault(name, step) is not step:
+            raise CheckpointError(f"{filename}: the step {name!r} appears twice; only one is supported")
+    if missing := [name for name in needed if name not in steps]:
+        raise CheckpointError(f"{filename} lacks the step {listing(missing)}")
+    return steps
+
+
+def _read_normalizer(source: Source, filename: str, step: _Step) -> Normalizer:
+    config = parse(_NormalizeStep, step.config, f"{filename}: {step.registry_name}", CheckpointError)
+    chosen = config.normalize_observation_keys
+    features = {name: feature for name, feature in config.features.items() if chosen is None or name in chosen}
+    # The action is scaled whether or not the step lists it.
+    modes = _modes(features, config.norm_map) | {ACTION: config.norm_map.get("ACTION", "IDENTITY")}
+    table = statistics.read_table(Tensors(source.require(step.state_file))) if step.state_file else {}
+    return Normalizer(step.state_file or filename, modes, table, config.eps)
+
+
+def _modes(features: dict[str, Feature], by_type: dict[str, NormalizationMode]) -> dict[str, NormalizationMode]:
+    return {name: by_type.get(feature.type, "IDENTITY") for name, feature in features.items()}

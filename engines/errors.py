@@ -1,0 +1,42 @@
+"""What can go wrong with a model. Every message names the cause and, where there is one, the fix."""
+
+from collections.abc import Iterable
+
+_MAX_LISTED = 12
+_MAX_NAME_CHARS = 120
+
+
+class EngineError(Exception):
+    """Base of the errors below."""
+
+
+class CheckpointError(EngineError):
+    """A checkpoint, or an option that goes with it, cannot be converted."""
+
+
+class BundleError(EngineError):
+    """A bundle is damaged, inconsistent or fails verification."""
+
+
+class BackendError(EngineError):
+    """The requested backend cannot be used."""
+
+
+class CaseError(EngineError):
+    """A reference or calibration case cannot be used."""
+
+
+class InputError(EngineError):
+    """An observation does not fit the model."""
+
+
+class InferenceError(EngineError):
+    """The model failed on an observation that it had accepted."""
+
+
+def listing(names: Iterable[str]) -> str:
+    """Quote names for a message: bounded in length, with control characters escaped."""
+    everything = list(names)
+    shown = ", ".join(repr(name[:_MAX_NAME_CHARS]) for name in everything[:_MAX_LISTED]) or "none"
+    hidden = len(everything) - _MAX_LISTED
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

@@ -1,0 +1,1 @@
+"""Writing ONNX: a builder, layers, and blocks made of layers."""

@@ -1,0 +1,95 @@
+"""Single layers. Activations are (1, tokens, width); attention heads lie side by side in the width."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from taktd.engines.arrays import Floats
+from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Operand, Value
+
+QUANTIZABLE = "taktd.quantizable"
+"""Node metadata on each MatMul that quantization may replace."""
+
+
+def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quantizable: bool = True) -> Value:
+    """x @ weightᵀ + bias, with the weight in PyTorch's (out, in) layout."""
+    product = graph.op("MatMul", x, weight.T)
+    node = product.producer()
+    if quantizable and node is not None:
+        node.metadata_props[QUANTIZABLE] = "1"
+    return product if bias is None else graph.op("Add", product, bias)
+
+
+def linear(
+    graph: Graph, x: Value, tensors: Tensors, shape: tuple[int, int], *, bias: bool, quantizable: bool = True
+) -> Value:
+    """A torch.nn.Linear of shape (out, in)."""
+    offset = tensors.take("bias", shape[0]) if bias else None
+    return affine(graph, x, tensors.take("weight", *shape), offset, quantizable=quantizable)
+
+
+def linears(
+    graph: Graph, x: Value, tensors: Tensors, outputs: Mapping[str, int], width: int, *, bias: bool
+) -> Sequence[Value]:
+    """Several Linears of one input as a single product, so that the input is packed or quantized once."""
+    weight = np.concatenate([(tensors / name).take("weight", size, width) for name, size in outputs.items()])
+    offset = np.concatenate([(tensors / name).take("bias", size) for name, size in outputs.items()]) if bias else None
+    return graph.split(affine(graph, x, weight, offset), list(outputs.values()))
+
+
+def layer_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
+    return graph.op("LayerNormalization", x, tensors.take("weight", width), tensors.take("bias", width), epsilon=eps)
+
+
+def rms_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
+    return graph.op("RMSNormalization", x, tensors.take("weight", width), epsilon=eps)
+
+
+def silu(graph: Graph, x: Value) -> Value:
+    return graph.op("Mul", x, graph.op("Sigmoid", x))
+
+
+def embedding(graph: Graph, ids: Value, table: Floats) -> Value:
+    """Look rows up in a table, which is stored as bfloat16 when that loses nothing."""
+    halved = table.astype(ml_dtypes.bfloat16)
+    stored = halved if np.array_equal(halved.astype(np.float32), table) else table
+    return graph.op("Cast", graph.op("Gather", stored, ids), to=ir.DataType.FLOAT)
+
+
+def full_attention(graph: Graph, query: Value, key: Value, value: Value, heads: int) -> Value:
+    """Every token sees every token. This kernel works in tiles and never holds the whole score matrix."""
+    return graph.op("MultiHeadAttention", query, key, value, domain=ORT_DOMAIN, num_heads=heads)
+
+
+def grouped_attention(
+    graph: Graph, query: Value, key: Value, value: Value, mask: Value | None, heads: int, key_heads: int
+) -> Value:
+    """Query heads share key heads in groups. `mask` is (queries, keys), added to the scores."""
+    operands = (query, key, value) if mask is None else (query, key, value, mask)
+    return graph.op("Attention", *operands, q_num_heads=heads, kv_num_heads=key_heads)
+
+
+def attention_mask(graph: Graph, allowed: Value) -> Value:
+    return graph.op("Where", allowed, np.array(0, np.float32), np.array(np.finfo(np.float32).min))
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary position embedding that pairs each head's first half with its second."""
+
+    cos: Value
+    sin: Value
+
+    @classmethod
+    def tables(cls, graph: Graph, head_width: int, wavelength: float, positions: int) -> "Rotary":
+        exponents = np.arange(head_width // 2) * (2 / head_width)
+        radians = np.arange(positions)[:, None] / wavelength**exponents
+        return cls(*(graph.constant(wave(radians).astype(np.float32)) for wave in (np.cos, np.sin)))
+
+    def apply(self, graph: Graph, x: Value, positions: Operand, heads: int) -> Value:
+        """`positions` is (1, tokens), int64."""
+        return graph.op("RotaryEmbedding", x, self.cos, self.sin, positions, num_heads=heads)

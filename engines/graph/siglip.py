@@ -1,0 +1,64 @@
+"""The SigLIP vision transformer, as SmolVLM has it."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from taktd.engines.arrays import Array
+from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.graph import layers
+from taktd.engines.graph.builder import Graph, Value
+
+
+class SiglipConfig(BaseModel):
+    """The defaults are transformers' own: a saved config leaves out the fields that equal them."""
+
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt = 12
+    num_attention_heads: PositiveInt = 16
+    num_channels: Literal[3] = 3
+    image_size: PositiveInt = 224
+    patch_size: PositiveInt = 32
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    layer_norm_eps: PositiveFloat = 1e-6
+
+
+def siglip(graph: Graph, pixels: Value, tensors: Tensors, config: SiglipConfig, grid: tuple[int, int]) -> Value:
+    """(1, 3, height, width) to (1, patches, hidden_size). `grid` is the rows and columns of patches."""
+    x = _embed_patches(graph, pixels, tensors / "embeddings", config, grid)
+    for index in range(config.num_hidden_layers):
+        x = _encoder_layer(graph, x, tensors / "encoder.layers" / index, config)
+    return layers.layer_norm(graph, x, tensors / "post_layernorm", config.hidden_size, config.layer_norm_eps)
+
+
+def _embed_patches(graph: Graph, pixels: Value, tensors: Tensors, config: SiglipConfig, grid: tuple[int, int]) -> Value:
+    width, patch = config.hidden_size, config.patch_size
+    side = config.image_size // patch
+    kernel = tensors.take("patch_embedding.weight", width, 3, patch, patch)
+    x = graph.op("Conv", pixels, kernel, tensors.take("patch_embedding.bias", width), strides=[patch, patch])
+    x = graph.op("Transpose", graph.reshape(x, 1, width, -1), perm=[0, 2, 1])
+    rows, columns = (_nearest_trained_positions(count, side) for count in grid)
+    table = tensors.take("position_embedding.weight", side * side, width)
+    return graph.op("Add", x, table[(rows[:, None] * side + columns).ravel()])
+
+
+def _nearest_trained_positions(count: int, trained_count: int) -> Array:
+    """In float32, as transformers does it: exact arithmetic breaks some ties the other way."""
+    boundaries = np.arange(1 / trained_count, 1.0, 1 / trained_count).astype(np.float32)
+    fractions = np.arange(count, dtype=np.float32) * (np.float32(1) / np.float32(count))
+    return np.searchsorted(boundaries, fractions, side="right")
+
+
+def _encoder_layer(graph: Graph, x: Value, tensors: Tensors, config: SiglipConfig) -> Value:
+    width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
+    y = layers.layer_norm(graph, x, tensors / "layer_norm1", width, eps)
+    projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
+    query, key, value = layers.linears(graph, y, tensors / "self_attn", projections, width, bias=True)
+    y = layers.full_attention(graph, query, key, value, config.num_attention_heads)
+    x = graph.op("Add", x, layers.linear(graph, y, tensors / "self_attn.out_proj", (width, width), bias=True))
+
+    y = layers.layer_norm(graph, x, tensors / "layer_norm2", width, eps)
+    y = graph.op("Gelu", layers.linear(graph, y, tensors / "mlp.fc1", (inner, width), bias=True), approximate="tanh")
+    return graph.op("Add", x, layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True))

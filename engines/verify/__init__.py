@@ -1,0 +1,1 @@
+"""Judging a bundle against reference answers."""

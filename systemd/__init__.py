@@ -1,0 +1,1 @@
+"""The systemd unit, shipped as package data."""
