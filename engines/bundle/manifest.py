@@ -1,13 +1,13 @@
 """manifest.json, format version 1. docs/bundles.md describes each field."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.schema import RelativePath, Section
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 
 Precision = Literal["fp32", "int8"]
 Role = Literal["camera", "encode", "step"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from taktd.engines.arrays import Array
 
@@ -76,6 +77,7 @@ class Graph:
         """Write `path`, and the weights to a file beside it that ends in .weights."""
         path.parent.mkdir(parents=True, exist_ok=True)
         self.ir.sort()
+        RemoveUnusedNodesPass()(self._model)
         ir.save(
             self._model,
             path,
@@ -83,6 +85,10 @@ class Graph:
             size_threshold_bytes=_INLINE_BELOW_BYTES,
             alignment=_ALIGNMENT_BYTES,
         )
+
+    def save_without_weights(self, path: Path) -> None:
+        """Write a loaded graph into the folder that it came from, where it shares the weights file."""
+        ir.save(self._model, path)
 
     def _node(
         self, operator: str, operands: Sequence[Operand], domain: str, attributes: dict[str, Any], outputs: int

@@ -65,6 +65,9 @@ def attend_and_mix(
     x = graph.op("Add", x, y)
 
     y = layers.rms_norm(graph, x, tensors / "post_attention_layernorm", width, config.rms_norm_eps)
-    gate, up = layers.linears(graph, y, tensors / "mlp", {"gate_proj": inner, "up_proj": inner}, width, bias=False)
+    spare = layers.spare_columns(inner)
+    widths = {"gate_proj": inner, "up_proj": inner}
+    gate, up = layers.linears(graph, y, tensors / "mlp", widths, width, bias=False, spare=spare)
     y = graph.op("Mul", layers.silu(graph, gate), up)
-    return graph.op("Add", x, layers.linear(graph, y, tensors / "mlp.down_proj", (width, inner), bias=False))
+    y = layers.linear(graph, y, tensors / "mlp.down_proj", (width, inner), bias=False, spare_inputs=spare)
+    return graph.op("Add", x, y)

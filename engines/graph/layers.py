@@ -25,20 +25,43 @@ def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quan
 
 
 def linear(
-    graph: Graph, x: Value, tensors: Tensors, shape: tuple[int, int], *, bias: bool, quantizable: bool = True
+    graph: Graph,
+    x: Value,
+    tensors: Tensors,
+    shape: tuple[int, int],
+    *,
+    bias: bool,
+    spare_inputs: int = 0,
+    quantizable: bool = True,
 ) -> Value:
-    """A torch.nn.Linear of shape (out, in)."""
-    offset = tensors.take("bias", shape[0]) if bias else None
-    return affine(graph, x, tensors.take("weight", *shape), offset, quantizable=quantizable)
+    """A torch.nn.Linear of shape (out, in), which ignores `spare_inputs` more columns of `x`."""
+    weight = np.pad(tensors.take("weight", *shape), ((0, 0), (0, spare_inputs)))
+    return affine(graph, x, weight, tensors.take("bias", shape[0]) if bias else None, quantizable=quantizable)
 
 
 def linears(
-    graph: Graph, x: Value, tensors: Tensors, outputs: Mapping[str, int], width: int, *, bias: bool
+    graph: Graph, x: Value, tensors: Tensors, outputs: Mapping[str, int], width: int, *, bias: bool, spare: int = 0
 ) -> Sequence[Value]:
-    """Several Linears of one input as a single product, so that the input is packed or quantized once."""
-    weight = np.concatenate([(tensors / name).take("weight", size, width) for name, size in outputs.items()])
-    offset = np.concatenate([(tensors / name).take("bias", size) for name, size in outputs.items()]) if bias else None
-    return graph.split(affine(graph, x, weight, offset), list(outputs.values()))
+    """Several Linears of one input as a single product, so that the input is packed or quantized once.
+
+    Each result gets `spare` more columns, which are zero.
+    """
+
+    def stacked(parameter: str, *inputs: int) -> Floats:
+        parts = ((tensors / name).take(parameter, size, *inputs) for name, size in outputs.items())
+        return np.concatenate([rows for part in parts for rows in (part, np.zeros((spare, *inputs), np.float32))])
+
+    product = affine(graph, x, stacked("weight", width), stacked("bias") if bias else None)
+    return graph.split(product, [size + spare for size in outputs.values()]) if len(outputs) > 1 else [product]
+
+
+def spare_columns(width: int) -> int:
+    """How many zero columns to add to a hidden layer, which leaves its result as it is.
+
+    Rows that lie a multiple of 4 KiB apart compete for one set of the CPU's cache, and a product over them
+    takes about half as long again. One more cache line per row spreads them out.
+    """
+    return 16 if width % 1024 == 0 else 0
 
 
 def layer_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:

@@ -60,5 +60,8 @@ def _encoder_layer(graph: Graph, x: Value, tensors: Tensors, config: SiglipConfi
     x = graph.op("Add", x, layers.linear(graph, y, tensors / "self_attn.out_proj", (width, width), bias=True))
 
     y = layers.layer_norm(graph, x, tensors / "layer_norm2", width, eps)
-    y = graph.op("Gelu", layers.linear(graph, y, tensors / "mlp.fc1", (inner, width), bias=True), approximate="tanh")
-    return graph.op("Add", x, layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True))
+    spare = layers.spare_columns(inner)
+    (y,) = layers.linears(graph, y, tensors / "mlp", {"fc1": inner}, width, bias=True, spare=spare)
+    y = graph.op("Gelu", y, approximate="tanh")
+    y = layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True, spare_inputs=spare)
+    return graph.op("Add", x, y)

@@ -1,0 +1,83 @@
+"""Cases: an observation and its noise in an .npz file, with the right answer if one is known."""
+
+import hashlib
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from taktd.engines.arrays import Array
+from taktd.engines.errors import CaseError
+
+MAX_CASE_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    observation: dict[str, Array | str]
+    noise: Array | None
+    actions: Array | None = None
+    latents: Array | None = None
+
+    @property
+    def digest(self) -> str:
+        """Identifies the observation, to tell later whether calibration has seen it."""
+        digest = hashlib.sha256()
+        for _, value in sorted(self.observation.items()):
+            digest.update(value.encode(errors="replace") if isinstance(value, str) else value.tobytes())
+        return digest.hexdigest()[:16]
+
+
+def case_files(folder: Path) -> list[Path]:
+    """The folder's .npz files in natural order, without the hidden companions that macOS leaves."""
+    if not folder.is_dir():
+        raise CaseError(f"{folder} is not a folder; give a folder of .npz cases")
+    paths = [path for path in folder.iterdir() if path.suffix.lower() == ".npz" and not path.name.startswith(".")]
+    if not paths:
+        hint = f" Did you mean {folder / 'cases'}?" if (folder / "cases").is_dir() else ""
+        raise CaseError(f"{folder} holds no .npz cases.{hint}")
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+
+
+def read_case(path: Path) -> Case:
+    arrays = _read_arrays(path)
+    noise, actions, latents = (arrays.pop(key, None) for key in ("noise", "action", "value_cache"))
+    for key, answer in (("action", actions), ("value_cache", latents)):
+        if answer is not None and not (answer.dtype.kind == "f" and np.isfinite(answer).all()):
+            raise CaseError(f"{path}: {key!r} must hold finite floating-point numbers")
+    return Case(str(path), {key: _text_or_array(value) for key, value in arrays.items()}, noise, actions, latents)
+
+
+def write_case(path: Path, case: Case) -> None:
+    entries = case.observation | {"noise": case.noise, "action": case.actions, "value_cache": case.latents}
+    arrays = {key: value for key, value in entries.items() if value is not None}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for key, value in arrays.items():
+            with archive.open(f"{key}.npy", "w") as entry:
+                np.save(entry, value, allow_pickle=False)
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_CASE_BYTES:
+                raise CaseError(f"{path} unpacks to more than the limit of {MAX_CASE_BYTES // 2**20} MiB for a case")
+            for name in archive.namelist():
+                with archive.open(name) as entry:
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(entry, allow_pickle=False)
+    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as cause:
+        raise CaseError(f"cannot read {path} as an .npz of numbers and text: {cause}") from cause
+    return arrays
+
+
+def _text_or_array(value: Array) -> Array | str:
+    if value.size != 1 or value.dtype.kind not in "US":
+        return value
+    text = value.item()
+    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)

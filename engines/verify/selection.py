@@ -1,0 +1,81 @@
+"""Which cases a conversion calibrates on, and which it stores in the bundle."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from taktd.engines.bundle.manifest import Calibration
+from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.errors import CaseError, InputError
+from taktd.engines.policy.instruction import InstructionEncoder
+from taktd.engines.policy.observation import check_numbers, check_observation
+from taktd.engines.verify.cases import Case, case_files, read_case
+from taktd.engines.verify.synthetic import synthetic_cases
+
+STORED_CASES = 3
+SYNTHETIC_CALIBRATION_CASES = 8
+MAX_CALIBRATION_CASES = 64
+_HOLD_OUT_ONE_IN = 4
+_CALIBRATION_SEED, _STORED_SEED = 0, 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    answered: list[Case]
+    """To be stored with the answers that they came with."""
+    unanswered: list[Case]
+    """To be stored with the float32 graph's answers."""
+    calibration_cases: list[Case] = field(default_factory=list)
+    calibration: Calibration | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def select_cases(
+    spec: PolicySpec, folder: Path, *, cases: Path | None, calibration: Path | None, calibrates: bool
+) -> Selection:
+    """Reads and checks the user's files before any slow work. `folder` holds the tokenizer."""
+    instructions = InstructionEncoder(spec.instruction, folder)
+
+    def read(paths: list[Path]) -> list[Case]:
+        return [_checked(read_case(path), spec, instructions) for path in paths]
+
+    def synthetic(count: int, seed: int) -> list[Case]:
+        return list(itertools.islice(synthetic_cases(spec, instructions, seed), count))
+
+    given = read(case_files(cases)[:STORED_CASES]) if cases else []
+    answered = [case for case in given if case.actions is not None and case.noise is not None]
+    unanswered = [case for case in given if case.actions is None or case.noise is None]
+    notes, pool = [], []
+    if calibration and not calibrates:
+        notes.append("--calibration was not used: fp32 needs none.")
+    elif calibration:
+        paths = case_files(calibration)
+        count = min(len(paths), MAX_CALIBRATION_CASES)
+        pool = read([paths[index * len(paths) // count] for index in range(count)])
+        # Verification says little on cases that calibration has seen, so keep some back where there are enough.
+        stored_digests = {case.digest for case in given}
+        pool = [case for case in pool if case.digest not in stored_digests] or pool
+        for _ in range(0 if given else min(STORED_CASES, len(pool) // _HOLD_OUT_ONE_IN)):
+            unanswered.append(pool.pop())
+        notes.append(f"Calibrated on {len(pool)} of the {len(paths)} cases given.")
+    elif calibrates:
+        pool = synthetic(SYNTHETIC_CALIBRATION_CASES, _CALIBRATION_SEED)
+        notes.append(
+            f"No calibration data was given, so {len(pool)} synthetic observations were used: generated tabletop "
+            "images, generic instructions and states drawn from the training statistics. "
+            "--calibration DIR uses your robot's own."
+        )
+    if not given:
+        unanswered += synthetic(STORED_CASES - len(unanswered), _STORED_SEED)
+    record = Calibration(data="given" if calibration else "synthetic", case_digests=[case.digest for case in pool])
+    return Selection(answered, unanswered, pool, record if calibrates else None, notes)
+
+
+def _checked(case: Case, spec: PolicySpec, instructions: InstructionEncoder) -> Case:
+    try:
+        instructions.encode(check_observation(case.observation, spec).instruction)
+        if case.noise is not None:
+            check_numbers("noise", case.noise, spec.noise_shape)
+    except InputError as error:
+        raise CaseError(f"{case.name}: {error}") from error
+    return case
