@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,14 +18,12 @@ from taktd.engines.families.recipe import Recipe
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kernels import trace_kernels
 from taktd.engines.policy.pipeline import Policy
+from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.quantize.calibration import calibrate
 from taktd.engines.quantize.int8 import quantize_graph
 from taktd.engines.verify.cases import Case, write_case
 from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, answered_by, compare
 from taktd.engines.verify.selection import Selection, select_cases
-
-Progress = Callable[[str], None]
-"""Called with a few words as each step begins."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class ConvertOptions:
 
 
 def convert(
-    source: str, destination: Path, options: ConvertOptions | None = None, progress: Progress = lambda _: None
+    source: str, destination: Path, options: ConvertOptions | None = None, progress: Progress = quiet
 ) -> tuple[Bundle, Report]:
     """Write a bundle, and return it with its errors on its stored cases. On any failure, nothing is written."""
     options = options or ConvertOptions()
@@ -58,7 +56,7 @@ def convert(
             stages = _quantize(spec, stages, folder, chosen.calibration_cases, progress)
         calibrated_on = chosen.calibration.case_digests if chosen.calibration else ()
         policy = Policy.load(spec, stages, folder, CpuBackend())
-        report = compare(policy, _announced(cases, "Verifying", progress), tolerance, calibrated_on)
+        report = compare(policy, announced(cases, "Verifying", progress), tolerance, calibrated_on)
         del policy
         if not report.passed:
             raise CheckpointError(
@@ -108,13 +106,13 @@ def _answer_cases(
     """Hold the float32 graph to the answers that were given, and let it answer the other cases."""
     policy = Policy.load(spec, stages, folder, CpuBackend())
     if chosen.answered:
-        report = compare(policy, _announced(chosen.answered, "Comparing float32", progress), DEFAULT_TOLERANCE["fp32"])
+        report = compare(policy, announced(chosen.answered, "Comparing float32", progress), DEFAULT_TOLERANCE["fp32"])
         if not report.passed:
             raise CheckpointError(
                 f"the float32 graph does not give the answers in --cases: {'; '.join(report.failures)}. "
                 "They must come from this checkpoint, run in float32 with the noise that each case holds."
             )
-    unanswered = _announced(chosen.unanswered, "Answering in float32", progress)
+    unanswered = announced(chosen.unanswered, "Answering in float32", progress)
     return chosen.answered + [answered_by(policy, case) for case in unanswered]
 
 
@@ -122,7 +120,7 @@ def _quantize(
     spec: PolicySpec, stages: Sequence[Stage], folder: Path, cases: Sequence[Case], progress: Progress
 ) -> list[Stage]:
     """Replace the float32 stages with INT8 ones."""
-    statistics = calibrate(spec, stages, folder, CpuBackend(), _announced(cases, "Calibrating", progress))
+    statistics = calibrate(spec, stages, folder, CpuBackend(), announced(cases, "Calibrating", progress))
     quantized = []
     for stage in stages:
         progress(f"Quantizing the {stage.name} graph")
@@ -141,9 +139,3 @@ def _store_cases(folder: Path, cases: Sequence[Case], from_lerobot: int) -> list
         write_case(folder / file, case)
         stored.append(StoredCase(file=file, answers_from="lerobot" if index < from_lerobot else "float32_graph"))
     return stored
-
-
-def _announced(cases: Sequence[Case], activity: str, progress: Progress) -> Iterator[Case]:
-    for number, case in enumerate(cases, 1):
-        progress(f"{activity}: case {number} of {len(cases)}")
-        yield case

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +36,6 @@ def trace_kernels(spec: PolicySpec, stages: Sequence[Stage], folder: Path, case:
                     Kernel(stage=stage, operator=operator, precision=precision, calls=count, operations=operations)
                 )
     return kernels
-
-
-def share_by_precision(kernels: Iterable[Kernel]) -> dict[str, float]:
-    operations: Counter[str] = Counter()
-    for kernel in kernels:
-        operations[kernel.precision] += kernel.operations
-    return {precision: count / operations.total() for precision, count in operations.most_common()}
 
 
 def _operations(call: dict[str, Any]) -> int:

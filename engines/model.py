@@ -24,9 +24,6 @@ class Model:
         variant = bundle.variant_for(backend.name)
         return cls(bundle, variant, Policy.load(bundle.manifest.policy, variant.stages, bundle.folder, backend))
 
-    def stored_cases(self) -> Iterable[Case]:
-        return (read_case(self.bundle.folder / stored.file) for stored in self.bundle.manifest.cases)
-
     def verify(self, cases: Iterable[Case]) -> Report:
         calibration = self.variant.calibration
         return compare(self.policy, cases, self.variant.tolerance, calibration.case_digests if calibration else ())
@@ -35,7 +32,7 @@ class Model:
         """Replay the stored cases, which also warms the model up. Raises unless they pass."""
         refusal = f"{self.bundle.folder} fails verification on this device"
         try:
-            report = self.verify(self.stored_cases())
+            report = self.verify(map(read_case, self.bundle.case_files))
         except CaseError as error:
             raise BundleError(f"{refusal}: {error}") from error
         if not report.passed:

@@ -1,8 +1,9 @@
 """manifest.json, format version 1. docs/bundles.md describes each field."""
 
+from collections import Counter
 from typing import Final, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.schema import RelativePath, Section
@@ -39,8 +40,8 @@ class Kernel(Section):
     stage: str
     operator: str
     precision: str
-    calls: NonNegativeInt
-    operations: NonNegativeInt
+    calls: PositiveInt
+    operations: PositiveInt
 
 
 class Variant(Section):
@@ -52,6 +53,13 @@ class Variant(Section):
     tolerance: Tolerance
     calibration: Calibration | None
     kernels: list[Kernel]
+
+    @property
+    def share_by_precision(self) -> dict[str, float]:
+        operations: Counter[str] = Counter()
+        for kernel in self.kernels:
+            operations[kernel.precision] += kernel.operations
+        return {precision: count / operations.total() for precision, count in operations.most_common()}
 
 
 class StoredCase(Section):

@@ -31,6 +31,10 @@ class Bundle:
     def size_bytes(self) -> int:
         return sum(record.size_bytes for record in self.manifest.files.values())
 
+    @property
+    def case_files(self) -> list[Path]:
+        return [self.folder / case.file for case in self.manifest.cases]
+
     def variant_for(self, backend: str) -> Variant:
         for variant in self.manifest.variants:
             if backend in variant.backends:

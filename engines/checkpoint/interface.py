@@ -121,13 +121,17 @@ class Interface:
             return None
 
     def _choose_statistics(self, processors: Processors) -> tuple[Normalizer, Normalizer]:
-        raw = {name if name == ACTION else self._input_named(name, "--unnormalized") for name in self._hints.unnormalized}
+        raw = {
+            name if name == ACTION else self._input_named(name, "--unnormalized") for name in self._hints.unnormalized
+        }
         if raw:
             self.notes.append(f"{listing(sorted(raw))} is not normalised, as --unnormalized asked.")
         dataset = self._hints.statistics
         known = statistics.datasets_in(processors.inputs.table) | statistics.datasets_in(processors.outputs.table)
         if dataset is not None and dataset not in known:
-            raise CheckpointError(f"--statistics {dataset}: the datasets in this checkpoint are {listing(sorted(known))}")
+            raise CheckpointError(
+                f"--statistics {dataset}: the datasets in this checkpoint are {listing(sorted(known))}"
+            )
 
         def chosen(normalizer: Normalizer) -> Normalizer:
             table = statistics.select_dataset(normalizer.table, dataset) if dataset else normalizer.table

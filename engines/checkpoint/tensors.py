@@ -3,6 +3,7 @@
 import copy
 import re
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16, in which the backbone is saved)
 import numpy as np
@@ -22,11 +23,12 @@ class Tensors:
         self._prefix = ""
         try:
             path.open("rb").close()  # safetensors reports a file without read permission as missing.
-            self._file = safe_open(path, "np")
+            self._file: Any = safe_open(path, "np")
         except (SafetensorError, OSError) as cause:
             raise CheckpointError(f"cannot read {path} as safetensors ({cause}). Copy it again.") from cause
         # torch.compile inserts `_orig_mod.` into the names of what it wraps.
-        self._stored_names = {name.replace("_orig_mod.", ""): name for name in self._file.keys()}  # noqa: SIM118
+        stored_names: list[str] = self._file.keys()
+        self._stored_names = {name.replace("_orig_mod.", ""): name for name in stored_names}
         self._unused = set(self._stored_names)
 
     def __truediv__(self, name: str | int) -> "Tensors":

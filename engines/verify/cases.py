@@ -24,6 +24,11 @@ class Case:
     latents: Array | None = None
 
     @property
+    def is_answered(self) -> bool:
+        """An answer means nothing without the noise that it came from."""
+        return self.actions is not None and self.noise is not None
+
+    @property
     def digest(self) -> str:
         """Identifies the observation, to tell later whether calibration has seen it."""
         digest = hashlib.sha256()

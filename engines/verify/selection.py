@@ -43,8 +43,8 @@ def select_cases(
         return list(itertools.islice(synthetic_cases(spec, instructions, seed), count))
 
     given = read(case_files(cases)[:STORED_CASES]) if cases else []
-    answered = [case for case in given if case.actions is not None and case.noise is not None]
-    unanswered = [case for case in given if case.actions is None or case.noise is None]
+    answered = [case for case in given if case.is_answered]
+    unanswered = [case for case in given if not case.is_answered]
     notes, pool = [], []
     if calibration and not calibrates:
         notes.append("--calibration was not used: fp32 needs none.")

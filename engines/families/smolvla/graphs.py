@@ -163,7 +163,9 @@ def _embed_actions(graph: Graph, tensors: Tensors, model: Architecture) -> Value
     """
     config, width = model.config, model.expert.hidden_size
     project = tensors.take("action_in_proj.weight", width, config.max_action_dim).astype(np.float64)
-    mix_action, mix_time = np.split(tensors.take("action_time_mlp_in.weight", width, 2 * width).astype(np.float64), 2, 1)
+    mix_action, mix_time = np.split(
+        tensors.take("action_time_mlp_in.weight", width, 2 * width).astype(np.float64), 2, 1
+    )
     bias = mix_action @ tensors.take("action_in_proj.bias", width) + tensors.take("action_time_mlp_in.bias", width)
 
     # LeRobot rounds the time to float32 and takes the sines in float64.

@@ -1,0 +1,48 @@
+"""A bundle's inputs and outputs as a robot sees them, for clients and for `taktd inspect`."""
+
+from typing import Any
+
+from taktd.engines.bundle.store import Bundle
+
+
+def describe(bundle: Bundle) -> dict[str, Any]:
+    manifest, spec = bundle.manifest, bundle.manifest.policy
+    exact = spec.images.fit == "exact"
+    cameras = [
+        {
+            "name": spec.robot_name(camera.name),
+            "type": "image",
+            "required": camera.required,
+            "shape": [size.height, size.width, 3]
+            if (size := spec.images.size if exact else camera.trained_size)
+            else None,
+            "any_size": not exact,
+        }
+        for camera in spec.cameras
+    ]
+    state = {
+        "name": spec.robot_name(spec.state.name),
+        "type": "vector",
+        "required": True,
+        "shape": [spec.state.size],
+        "joints": spec.state.names,
+        "statistics": spec.state.statistics,
+    }
+    text = {"name": spec.instruction.name, "type": "text", "required": True, "max_tokens": spec.instruction.max_tokens}
+    actions = {
+        "name": "actions",
+        "shape": [spec.action.rows, spec.action.size],
+        "joints": spec.action.names,
+        "statistics": spec.action.statistics,
+        "execute_rows": spec.action.execute_rows,
+        "fps": spec.action.fps,
+        "action_space": spec.action.space,
+    }
+    return {
+        "kind": manifest.kind,
+        "family": manifest.family,
+        "fingerprint": bundle.fingerprint,
+        "inputs": [*cameras, state, text],
+        "noise": {"shape": list(spec.noise_shape), "law": spec.solver.noise_law},
+        "outputs": [actions],
+    }

@@ -1,0 +1,204 @@
+"""A blocking client. No call waits longer than its time-out, and the call after a failure reconnects."""
+
+import itertools
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import zmq
+
+from taktd.robots.chunk import Chunk, Timing
+from taktd.robots.connection import Connection
+from taktd.robots.errors import failure
+from taktd.robots.wire import DEFAULT_ENDPOINT, Jpeg, Message, Value, shown
+
+_log = logging.getLogger("taktd.client")
+_STARTING_POLL_S = 0.1
+
+
+class Client:
+    """Threads may share a client; their requests then take turns.
+
+    With `jpeg_quality` (1 to 100), uint8 RGB frames are compressed before they are sent, which changes them a little.
+    """
+
+    def __init__(
+        self, endpoint: str = DEFAULT_ENDPOINT, timeout_s: float = 10.0, *, jpeg_quality: int | None = None
+    ) -> None:
+        if jpeg_quality is not None and jpeg_quality not in range(1, 101):
+            raise failure("invalid_argument", f"jpeg_quality: expected 1 to 100, got {jpeg_quality!r}")
+        self.endpoint = endpoint
+        self.timeout_s = _checked_timeout(timeout_s)
+        self._jpeg_quality = jpeg_quality
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._connection: Connection | None = None
+        self._description: dict[str, Any] | None = None
+        self._logged_warnings: tuple[str, ...] = ()
+        self._ids = itertools.count(1)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    def predict(
+        self,
+        observation: Mapping[str, object],
+        *,
+        model: str | None = None,
+        noise: object = None,
+        timeout_s: float | None = None,
+    ) -> Chunk:
+        """Get an action chunk. While the daemon is starting, this waits for it, up to the time-out.
+
+        Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
+        `model` may be left out if the daemon serves one. Without `noise`, the daemon draws it.
+        """
+        started_s = time.monotonic()
+        request = self._prediction_request(observation, model, noise)
+        with self._turn(timeout_s) as deadline_s:
+            encoding_s = time.monotonic() - started_s
+            self._await_ready(deadline_s)
+            sent_s = time.monotonic()
+            request.header["budget_ms"] = max(1e3 * (deadline_s - sent_s), 0.0)
+            chunk = _chunk(self._exchange(request, deadline_s), sent_s - encoding_s)
+        if chunk.warnings != self._logged_warnings:
+            self._logged_warnings = chunk.warnings
+            for warning in chunk.warnings:
+                _log.warning("%s", warning)
+        return chunk
+
+    def describe(self, *, timeout_s: float | None = None) -> dict[str, Any]:
+        """The daemon's limits, and each model's inputs and outputs."""
+        with self._turn(timeout_s) as deadline_s:
+            return self._ask("describe", deadline_s)
+
+    def health(self, *, timeout_s: float | None = None) -> dict[str, Any]:
+        """What `taktd health --json` prints. The daemon answers even during an inference."""
+        with self._turn(timeout_s) as deadline_s:
+            return self._ask("health", deadline_s)
+
+    def close(self) -> None:
+        """Returns promptly, also when another thread is waiting for a reply."""
+        self._closed.set()
+        with self._lock:
+            self._disconnect()
+            self._context.term()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _turn(self, timeout_s: float | None) -> Iterator[float]:
+        """Take the connection, and yield the call's deadline."""
+        timeout_s = self.timeout_s if timeout_s is None else _checked_timeout(timeout_s)
+        deadline_s = time.monotonic() + timeout_s
+        if not self._lock.acquire(timeout=min(timeout_s, threading.TIMEOUT_MAX)):
+            raise failure("timeout", f"timed out after {timeout_s} s behind another thread's request")
+        try:
+            if self._closed.is_set():
+                raise failure("closed", "the client is closed; make a new one")
+            if self._connection is not None and self._connection.is_lost():
+                self._disconnect()
+            yield deadline_s
+        finally:
+            self._lock.release()
+
+    def _await_ready(self, deadline_s: float) -> None:
+        """The handshake, once per connection: frames go only to a daemon that has answered and is ready."""
+        while self._description is None:
+            description = self._ask("describe", deadline_s)
+            if description.get("ready"):
+                self._description = description
+            elif deadline_s - time.monotonic() < 2 * _STARTING_POLL_S:
+                raise failure("not_ready", f"the daemon at {self.endpoint} is still loading and verifying its models")
+            else:
+                self._closed.wait(_STARTING_POLL_S)
+
+    def _ask(self, operation: str, deadline_s: float) -> dict[str, Any]:
+        header = self._exchange(Message({"op": operation}), deadline_s).header
+        return {key: value for key, value in header.items() if key != "id"}
+
+    def _exchange(self, request: Message, deadline_s: float) -> Message:
+        request.header["id"] = request_id = next(self._ids)
+        frames = request.encode()
+        if self._connection is None:
+            self._connection = Connection(self._context, self.endpoint, self._closed)
+        try:
+            reply = self._connection.exchange(frames, request_id, deadline_s)
+        except BaseException:
+            self._disconnect()
+            raise
+        if isinstance(error := reply.header.get("error"), dict):
+            raise failure(error.get("code", "internal"), str(error.get("message")))
+        return reply
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        self._connection = self._description = None
+
+    def _prediction_request(self, observation: Mapping[str, object], model: str | None, noise: object) -> Message:
+        if not isinstance(observation, Mapping) or not all(isinstance(name, str) for name in observation):
+            raise failure("invalid_observation", f"expected a dict with text keys, got {shown(observation)}")
+        if not isinstance(model, str | None):
+            raise failure("invalid_argument", f"model: expected a name, got {shown(model)}")
+        request = Message({"op": "predict", "model": model})
+        request.header["observation"] = {
+            name: request.attach(name, self._compressed(_as_value(name, value))) for name, value in observation.items()
+        }
+        if noise is not None:
+            request.header["noise"] = request.attach("noise", _as_value("noise", noise))
+        return request
+
+    def _compressed(self, value: Value) -> Value:
+        if self._jpeg_quality is None or not isinstance(value, np.ndarray) or value.dtype != np.uint8:
+            return value
+        if value.ndim != 3 or value.shape[2] != 3:
+            return value
+        from taktd.robots.jpeg import encode_jpeg
+
+        return encode_jpeg(value, self._jpeg_quality)
+
+
+def _checked_timeout(timeout_s: float) -> float:
+    if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
+        raise failure("invalid_argument", f"timeout_s: expected a finite number of seconds above 0, got {timeout_s!r}")
+    return timeout_s
+
+
+def _as_value(name: str, value: object) -> Value:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Jpeg(bytes(value))
+    if value is None:
+        raise failure("invalid_observation", f"{shown(name)}: expected an array or text, got None. Did a read fail?")
+    try:
+        array = np.asarray(value)
+    except Exception as cause:  # Whatever a foreign type's __array__ raises, such as a tensor on a GPU.
+        raise failure("invalid_observation", f"{shown(name)}: expected an array or text: {cause}") from cause
+    # Text comes back from an .npz file as an array, and from LeRobot's batches as a list of one.
+    return str(array.item()) if array.dtype.kind == "U" and array.size == 1 else array
+
+
+def _chunk(reply: Message, started_s: float) -> Chunk:
+    header = reply.header
+    try:
+        actions = np.array(reply.value("actions", header["actions"]), np.float32)
+        if actions.ndim != 2 or not np.isfinite(actions).all():
+            raise ValueError("actions must be a finite matrix")
+        timing = {
+            key: header["timing"][key] for key in ("daemon_ms", "queue_ms", "decode_ms", "engine_ms", "stages_ms")
+        }
+        identity = header["model"], header["fingerprint"], header["instance"]
+        return Chunk(
+            actions, Timing(1e3 * (time.monotonic() - started_s), **timing), *identity, tuple(header["warnings"])
+        )
+    except (KeyError, TypeError, ValueError) as cause:
+        raise failure("bad_message", f"expected an action chunk in the daemon's reply: {cause!r}") from cause

@@ -1,0 +1,104 @@
+"""One ZeroMQ connection to one daemon process. After any transport failure it is closed, never reused."""
+
+import math
+import sys
+import threading
+import time
+from typing import Any
+
+import zmq
+
+from taktd.robots.errors import TaktdError, failure
+from taktd.robots.wire import MAX_MESSAGE_BYTES, Buffer, Message
+
+# How long a wait can outlast `Client.close()` in another thread.
+_WAIT_SLICE_S = 0.1
+
+
+class Connection:
+    def __init__(self, context: "zmq.Context[Any]", endpoint: str, cancelled: threading.Event) -> None:
+        self._endpoint = endpoint
+        self._cancelled = cancelled
+        self._connected = self._lost = self._answered = False
+        self._socket = context.socket(zmq.DEALER)
+        # Without lingering, closing drops what is unsent: a stale observation is never delivered later.
+        self._socket.linger = 0
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self._socket.ipv6 = "[" in endpoint
+        self._events = context.socket(zmq.PAIR)
+        self._events.linger = self._events.rcvhwm = 0  # A full monitor would block ZeroMQ's I/O thread.
+        address = f"inproc://events-{id(self)}-{time.monotonic_ns()}"
+        self._socket.monitor(address, zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
+        self._events.connect(address)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._poller.register(self._events, zmq.POLLIN)
+        try:
+            self._socket.connect(endpoint)
+        except zmq.ZMQError as cause:
+            self.close()
+            example = "expected an endpoint such as tcp://127.0.0.1:5555 or ipc:///run/taktd/socket"
+            raise failure("invalid_argument", f"{example}, got {endpoint!r}") from cause
+
+    def is_lost(self) -> bool:
+        while self._events.get(zmq.EVENTS) & zmq.POLLIN:
+            event = int.from_bytes(self._events.recv_multipart()[0][:2], sys.byteorder)
+            self._connected |= event == zmq.EVENT_CONNECTED
+            self._lost |= event == zmq.EVENT_DISCONNECTED
+        return self._lost
+
+    def exchange(self, frames: list[Buffer], request_id: int, deadline_s: float) -> Message:
+        """Send a request, and wait until `deadline_s` on the monotonic clock for the reply with its id."""
+        try:
+            self._socket.send_multipart([b"", *frames], zmq.NOBLOCK, copy=False)
+        except zmq.Again as cause:  # ZeroMQ has given this peer up, after a handshake that it could not accept.
+            raise self._explain_loss() from cause
+        while not self._cancelled.is_set():
+            remaining_s = deadline_s - time.monotonic()
+            ready = dict(self._poller.poll(math.ceil(1e3 * min(max(remaining_s, 0), _WAIT_SLICE_S))))
+            if self._socket in ready:
+                reply = self._receive()
+                # The daemon cannot echo the id of a request that it could not read.
+                if reply.header.get("id") in (request_id, None):
+                    return reply
+            elif self.is_lost():
+                raise self._explain_loss()
+            if remaining_s <= 0:
+                raise self._explain_silence()
+        raise failure("closed", "the client was closed during the request")
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._socket.close()
+        self._events.close()
+
+    def _receive(self) -> Message:
+        frames = self._socket.recv_multipart()
+        try:
+            reply = Message.decode(frames[1:] if frames[0] == b"" else frames)
+        except TaktdError as error:
+            raise type(error)(f"{self._endpoint} did not answer as a taktd daemon: {error}", error.code) from error
+        self._answered = True
+        return reply
+
+    def _explain_loss(self) -> TaktdError:
+        if self._answered:
+            return failure("connection_lost", f"the daemon at {self._endpoint} went away during the request")
+        return self._foreign("it closed the connection")
+
+    def _explain_silence(self) -> TaktdError:
+        if self._answered:
+            hint = "Allow more with timeout_s; `taktd health` shows how long the model takes."
+            return failure("timeout", f"timed out waiting for the daemon at {self._endpoint}. {hint}")
+        if self._connected:
+            return self._foreign("it stayed silent")
+        return failure(
+            "unreachable", f"timed out: nothing is listening at {self._endpoint}. Start `taktd serve BUNDLE`."
+        )
+
+    def _foreign(self, behaviour: str) -> TaktdError:
+        return failure(
+            "wrong_protocol",
+            f"expected taktd's protocol at {self._endpoint}; something is listening, but {behaviour}. "
+            "Either another program has the port, or the daemon there is hung or stopping.",
+        )

@@ -1,0 +1,58 @@
+"""Every failure of a request is a TaktdError. Its class says what to do; its `code` says what happened."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_observation",
+    "unknown_model",
+    "too_large",
+    "invalid_argument",
+    "bad_message",
+    "unsupported_version",
+    "wrong_protocol",
+    "not_ready",
+    "busy",
+    "expired",
+    "shutting_down",
+    "unreachable",
+    "timeout",
+    "connection_lost",
+    "closed",
+    "inference_failed",
+    "internal",
+]
+
+
+class TaktdError(Exception):
+    def __init__(self, message: str, code: str = "internal") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class RequestError(TaktdError):
+    """The request is wrong. Sending it again will not help."""
+
+
+class ProtocolError(TaktdError):
+    """The two ends do not speak the same protocol."""
+
+
+class UnavailableError(TaktdError):
+    """No answer this time. A later request may get one."""
+
+
+class ModelError(TaktdError):
+    """The daemon accepted the request and then failed."""
+
+
+_CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
+    RequestError: ("invalid_observation", "unknown_model", "too_large", "invalid_argument", "closed"),
+    ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol"),
+    UnavailableError: ("not_ready", "busy", "expired", "shutting_down", "unreachable", "timeout", "connection_lost"),
+    ModelError: ("inference_failed", "internal"),
+}
+
+
+def failure(code: ErrorCode, message: str) -> TaktdError:
+    """The error for a code. A code from a newer daemon gives a plain TaktdError."""
+    return next((kind for kind, codes in _CLASSES.items() if code in codes), TaktdError)(message, code)

@@ -1,0 +1,43 @@
+"""The `taktd` command. Each subcommand imports its heavy modules itself, so that `taktd health` starts quickly."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from taktd.engines.errors import EngineError
+from taktd.robots import TaktdError
+from taktd.runtime.cli import bench, convert, health, inspect, serve, verify
+from taktd.runtime.cli.output import print_error
+from taktd.runtime.errors import StartupError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (convert.convert, serve.serve, health.health, inspect.inspect, verify.verify, bench.bench):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"taktd {version('taktd')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve robot policies over ZeroMQ, with the same actions as in training."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # A serial console may not have σ.
+    try:
+        app(prog_name="taktd")
+    except (EngineError, StartupError, TaktdError) as error:
+        print_error(str(error))
+        sys.exit(1)

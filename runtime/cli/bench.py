@@ -1,0 +1,74 @@
+"""taktd bench"""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from taktd.robots import Client
+from taktd.robots.wire import DEFAULT_ENDPOINT
+from taktd.runtime import bench as measurement
+from taktd.runtime.cli.options import BackendName, BackendOption, ThreadsOption
+from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table, progress
+from taktd.runtime.launch import launch_daemon
+
+_REQUEST_TIMEOUT_S = 300.0
+_CONTACT_TIMEOUT_S = 2.0
+
+
+def bench(
+    bundle: Annotated[
+        Path | None, typer.Argument(metavar="[BUNDLE]", help="Start a daemon for it. Default: use a running one.")
+    ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help=f"The running daemon. Default: {DEFAULT_ENDPOINT}.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")] = None,
+    requests: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many requests to time.")] = 20,
+    warmup: Annotated[int, typer.Option(min=0, max=1000, help="How many to send first, untimed.")] = 1,
+    task: Annotated[str, typer.Option(help="The instruction to send.")] = "pick up the cube",
+    backend: BackendOption = BackendName.auto,
+    threads: ThreadsOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time requests through a daemon: percentiles, stages and peak memory."""
+    if bundle is not None and endpoint is not None:
+        raise typer.BadParameter("give a BUNDLE or a running daemon, not both", param_hint="--endpoint")
+    if bundle is None and (threads is not None or backend is not BackendName.auto):
+        raise typer.BadParameter("a running daemon has its own; give a BUNDLE", param_hint="--backend and --threads")
+    with ExitStack() as stack:
+        announce = stack.enter_context(progress())
+        if bundle is not None:
+            announce(f"Starting a daemon for {bundle}")
+            arguments = [
+                str(bundle.absolute()),
+                "--backend",
+                backend.value,
+                *([f"--threads={threads}"] if threads else []),
+            ]
+            endpoint = stack.enter_context(launch_daemon(arguments)).endpoint
+        client = stack.enter_context(Client(endpoint or DEFAULT_ENDPOINT, _REQUEST_TIMEOUT_S))
+        client.health(timeout_s=_CONTACT_TIMEOUT_S)
+        announce(f"Timing {requests} requests")
+        result = measurement.bench(client, model, task, requests, warmup)
+    if as_json:
+        print_json(result)
+    else:
+        _print_result(result)
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    frames = ", ".join(f"{height}x{width}" for height, width, _ in result["frames"])
+    print_line(
+        f"{result['model']}: {result['precision']} on {result['backend']}, {result['requests']} requests with frames "
+        f"of {frames}\n"
+    )
+    parts = {"round trip": result["round_trip_ms"]}
+    parts |= {f"  {name}": result[f"{name}_ms"] for name in ("transfer", "queue", "decode", "engine")}
+    parts |= {f"    {name}": figures for name, figures in result["stages_ms"].items()}
+    rows = ([name, figure(figures["p50"], ".2f"), figure(figures["p99"], ".2f")] for name, figures in parts.items())
+    print_table(["", "p50 ms", "p99 ms"], rows)
+    if result["requests"] < 100:
+        print_line("\nWith fewer than 100 requests, p99 is the slowest one.")
+    print_line(f"The daemon's peak resident memory since it started: {megabytes(result['peak_resident_bytes'])}.")

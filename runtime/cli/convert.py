@@ -1,0 +1,118 @@
+"""taktd convert"""
+
+import math
+import shlex
+import signal
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from taktd.runtime.cli.output import megabytes, print_line, progress
+from taktd.runtime.cli.verify import describe_errors
+
+if TYPE_CHECKING:
+    from taktd.engines.bundle.manifest import Tolerance
+
+
+class Precision(str, Enum):
+    fp32 = "fp32"
+    int8 = "int8"
+
+
+class ActionSpace(str, Enum):
+    absolute = "absolute"
+    relative = "relative"
+    velocity = "velocity"
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A pretrained_model folder or a Hugging Face id.")],
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to create.")],
+    precision: Annotated[Precision, typer.Option(help="The arithmetic of the linear layers.")] = Precision.fp32,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Your robot's .npz observations. Default: synthetic ones.")
+    ] = None,
+    cases: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Cases with LeRobot's answers, to check against and to store.")
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="ID|DIR", help="The training dataset. Default: train_config.json's.")
+    ] = None,
+    fps: Annotated[float | None, typer.Option(metavar="N", help="The control rate in training, in Hz.")] = None,
+    joints: Annotated[str | None, typer.Option(metavar="A,B,...", help="The action's joint names, in order.")] = None,
+    action_space: Annotated[ActionSpace | None, typer.Option(help="What an action means.")] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="YOURS=MODELS", help="Accept an input under your name. Repeatable.")
+    ] = None,
+    optional_camera: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let a robot leave this camera out. Repeatable.")
+    ] = None,
+    statistics: Annotated[
+        str | None, typer.Option(metavar="DATASET", help="Whose statistics to use, if the checkpoint has several sets.")
+    ] = None,
+    unnormalized: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A feature that training left unnormalised. Repeatable.")
+    ] = None,
+    backbone: Annotated[
+        str | None, typer.Option(metavar="ID|DIR", help="Where the backbone's config and tokenizer are.")
+    ] = None,
+    tolerance: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIGURE=LIMIT", help="A limit for verification, such as latent_drift=0.2. Repeatable."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace BUNDLE if it is already a bundle.")] = False,
+) -> None:
+    """Turn a LeRobot checkpoint into a verified bundle."""
+    from taktd.engines import convert as conversion
+    from taktd.engines.checkpoint.interface import Hints
+
+    if fps is not None and not 0 < fps < math.inf:
+        raise typer.BadParameter(f"expected a rate above 0, got {fps}", param_hint="--fps")
+    hints = Hints(
+        dataset=dataset,
+        fps=fps,
+        joints=None if joints is None else [name.strip() for name in joints.split(",")],
+        action_space=action_space.value if action_space else None,
+        rename=_pairs(rename, "--rename"),
+        optional_cameras=optional_camera or (),
+        statistics=statistics,
+        unnormalized=unnormalized or (),
+        backbone=backbone,
+    )
+    limits = _tolerance(precision, _pairs(tolerance, "--tolerance"))
+    options = conversion.ConvertOptions(precision.value, calibration, cases, limits, force, hints)
+    # Unwinding removes the gigabytes of a half-written bundle.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with progress() as announce:
+        written, report = conversion.convert(source, bundle, options, announce)
+
+    manifest = written.manifest
+    print_line(f"Wrote {bundle}: {manifest.family}, {precision.value}, {megabytes(written.size_bytes)}.")
+    print_line(describe_errors(report, (case.answers_from for case in manifest.cases)))
+    for note in manifest.notes:
+        print_line(f"Note: {note}")
+    print_line(f"Next: taktd serve {shlex.quote(str(bundle))}")
+
+
+def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for item in items or ():
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value or pairs.setdefault(key, value) != value:
+            raise typer.BadParameter(f"expected NAME=VALUE with each name once, got {item!r}", param_hint=flag)
+    return pairs
+
+
+def _tolerance(precision: Precision, changes: dict[str, str]) -> "Tolerance":
+    from taktd.engines.bundle.manifest import Tolerance
+    from taktd.engines.documents import parse
+    from taktd.engines.errors import CheckpointError, listing
+    from taktd.engines.verify.compare import DEFAULT_TOLERANCE
+
+    limits = DEFAULT_TOLERANCE[precision.value].model_dump()
+    if unknown := changes.keys() - limits.keys():
+        raise typer.BadParameter(f"expected {listing(limits)}; got {listing(unknown)}", param_hint="--tolerance")
+    return parse(Tolerance, limits | changes, "--tolerance", CheckpointError)

@@ -1,0 +1,71 @@
+"""taktd inspect"""
+
+from typing import Any
+
+from taktd.runtime.cli.options import BundleArgument
+from taktd.runtime.cli.output import JsonFlag, megabytes, print_json, print_line, print_table
+from taktd.runtime.cli.verify import name_sources
+
+
+def inspect(bundle: BundleArgument, as_json: JsonFlag = False) -> None:
+    """Show a bundle's inputs, outputs and size, and the precision that its arithmetic runs in."""
+    from taktd.engines.bundle.description import describe
+    from taktd.engines.bundle.store import open_bundle
+
+    opened = open_bundle(bundle)
+    opened.check_files()
+    manifest = opened.manifest
+    summary: dict[str, Any] = describe(opened) | {
+        "format_version": manifest.format_version,
+        "source": manifest.source,
+        "size_bytes": opened.size_bytes,
+        "variants": [
+            variant.model_dump() | {"arithmetic": variant.share_by_precision} for variant in manifest.variants
+        ],
+        "cases": [case.model_dump() for case in manifest.cases],
+        "notes": manifest.notes,
+    }
+    if as_json:
+        print_json(summary)
+        return
+    print_line(f"{bundle}: {manifest.family} {manifest.kind} from {manifest.source}, {megabytes(opened.size_bytes)}\n")
+    print_table(["input", "expects"], ([entry["name"], _expects(entry)] for entry in summary["inputs"]), text_columns=2)
+    for output in summary["outputs"]:
+        _print_output(output)
+    for variant in summary["variants"]:
+        _print_arithmetic(variant)
+    sources = name_sources(case.answers_from for case in manifest.cases)
+    print_line(f"\n{len(manifest.cases)} stored cases, checked at each start against {sources}.")
+    for note in manifest.notes:
+        print_line(f"Note: {note}")
+
+
+def _expects(entry: dict[str, Any]) -> str:
+    if entry["type"] == "text":
+        return f"text of at most {entry['max_tokens']} tokens"
+    if entry["type"] == "vector":
+        return f"{entry['shape'][0]} numbers" + (f": {', '.join(entry['joints'])}" if entry["joints"] else "")
+    trained = "{}x{}".format(*entry["shape"]) if entry["shape"] else None
+    size = trained if not entry["any_size"] else f"any size ({trained} in training)" if trained else "any size"
+    return f"uint8 RGB, {size}" + ("" if entry["required"] else ", optional")
+
+
+def _print_output(output: dict[str, Any]) -> None:
+    rows, joints = output["shape"]
+    print_line(f"\noutput {output['name']}: float32, {rows} rows of {joints} joints, in robot units")
+    print_line(f"  joints: {', '.join(output['joints'] or ['unknown'])}")
+    print_line("  control rate: " + (f"{output['fps']:g} Hz" if output["fps"] else "unknown"))
+    print_line(f"  action space: {output['action_space'] or 'unknown'}")
+
+
+def _print_arithmetic(variant: dict[str, Any]) -> None:
+    shares = ", ".join(f"{share:.1%} in {precision}" for precision, share in variant["arithmetic"].items())
+    print_line(f"\n{variant['precision']} variant for {', '.join(variant['backends'])}; matrix arithmetic: {shares}")
+    total = sum(kernel["operations"] for kernel in variant["kernels"])
+    rows = []
+    for kernel in variant["kernels"]:
+        count = kernel["operations"]
+        rows.append(
+            [kernel["stage"], kernel["operator"], kernel["precision"], f"{count / 1e9:.2f}", f"{count / total:.1%}"]
+        )
+    print_table(["stage", "kernel", "precision", "GOP per request", "share"], rows, text_columns=3)

@@ -1,0 +1,66 @@
+"""Terminal output. Names come from users' files and from the network, so they are never markup or escapes."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+_UNLIMITED_WIDTH = 10_000
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def print_line(text: str = "") -> None:
+    print(printable(text), flush=True)
+
+
+def print_error(text: str) -> None:
+    print(f"error: {printable(text)}", file=sys.stderr)
+
+
+def print_json(document: object, *, one_line: bool = False) -> None:
+    print(json.dumps(document, indent=None if one_line else 2), flush=True)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
+    """The columns after the first `text_columns` hold figures, and are aligned to the right."""
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(columns):
+        table.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def figure(value: float | None, spec: str = ".3g") -> str:
+    return "n/a" if value is None else format(value, spec)
+
+
+def megabytes(size_bytes: int | None) -> str:
+    return "unknown" if size_bytes is None else f"{size_bytes / 1e6:,.1f} MB"
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yields a function that announces a step: on a spinner in a terminal, else one line each on stderr."""
+    console, started_s = Console(stderr=True), time.monotonic()
+
+    def line(step: str) -> str:
+        return f"[{time.monotonic() - started_s:3.0f} s] {printable(step)}"
+
+    if console.is_terminal:
+        with console.status("") as status:
+            yield lambda step: status.update(Text(line(step)))
+    else:
+        yield lambda step: print(line(step), file=sys.stderr, flush=True)

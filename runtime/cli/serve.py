@@ -1,0 +1,51 @@
+"""taktd serve"""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from taktd.robots.wire import DEFAULT_ENDPOINT
+from taktd.runtime.cli.options import BackendName, BackendOption, ThreadsOption
+from taktd.runtime.errors import StartupError
+
+
+def serve(
+    bundles: Annotated[
+        list[str], typer.Argument(metavar="[NAME=]BUNDLE...", help="A model's name defaults to its folder's.")
+    ],
+    bind: Annotated[str, typer.Option(metavar="URL", help="Where to listen: tcp:// or ipc://.")] = DEFAULT_ENDPOINT,
+    backend: BackendOption = BackendName.auto,
+    threads: ThreadsOption = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Allow an address that other machines reach, with no authentication.")
+    ] = False,
+) -> None:
+    """Load and verify bundles, then answer requests until stopped."""
+    from taktd.engines.backends import select_backend
+    from taktd.engines.bundle.store import open_bundle
+    from taktd.runtime.served import ServedModel
+    from taktd.runtime.server import Server
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("taktd").setLevel(logging.INFO)
+    device = select_backend(backend.value, threads)
+    models = [ServedModel(name, open_bundle(folder), device) for name, folder in _named_folders(bundles).items()]
+    if not Server(models, bind, insecure=insecure).run():
+        # Python's own shutdown would free the model under the thread that is still running it.
+        os._exit(0)
+
+
+def _named_folders(arguments: list[str]) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for argument in arguments:
+        name, _, path = argument.partition("=")
+        # Training runs often have folders such as lr=1e-4.
+        if not name or not path or "/" in name or Path(argument).is_dir():
+            name, path = Path(os.path.abspath(argument)).name, argument  # noqa: PTH100  (keeps a symlink's name)
+        if name in folders:
+            raise StartupError(f"two models are named {name!r}. Give each a name of its own with NAME=BUNDLE.")
+        folders[name] = Path(path).expanduser()
+    return folders

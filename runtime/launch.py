@@ -1,0 +1,54 @@
+"""A daemon of one's own, in a child process on a free loopback port."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from taktd.runtime.errors import StartupError
+
+_STOP_TIMEOUT_S = 15.0
+
+
+@dataclass(frozen=True)
+class Daemon:
+    endpoint: str
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+
+@contextmanager
+def launch_daemon(
+    arguments: Sequence[str], *, bind: str = "tcp://127.0.0.1:0", until: str = "ready", timeout_s: float = 600.0
+) -> Iterator[Daemon]:
+    """Run `taktd serve ARGUMENTS` until the block ends. `until` is "ready" or "listening"."""
+    command = [sys.executable, "-m", "taktd.runtime", "serve", "--bind", bind, *arguments]
+    with tempfile.NamedTemporaryFile(prefix="taktd-", suffix=".log") as log_file:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log_file, stderr=log_file)
+        try:
+            log = Path(log_file.name)
+            yield Daemon(_await_endpoint(process, log, until, timeout_s), process, log)
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _await_endpoint(process: "subprocess.Popen[bytes]", log: Path, until: str, timeout_s: float) -> str:
+    deadline_s = time.monotonic() + timeout_s
+    while True:
+        exited = process.poll() is not None
+        text = log.read_text(errors="replace")
+        if match := re.search(rf"^{until} on (.+)\n", text, re.MULTILINE):
+            return match[1]
+        if exited or time.monotonic() > deadline_s:
+            raise StartupError(f"the daemon did not start:\n{text.strip()}")
+        time.sleep(0.02)

@@ -1,0 +1,48 @@
+"""From a decoded message to a typed request."""
+
+import math
+from dataclasses import dataclass
+
+from taktd.robots.errors import failure
+from taktd.robots.wire import Message, Value, shown
+
+MAX_OBSERVATION_ENTRIES = 256
+
+
+@dataclass(frozen=True)
+class PredictRequest:
+    model: str | None
+    observation: dict[str, Value]
+    noise: Value | None
+    budget_ms: float
+    """How long the client will wait. Work that cannot even start in that time is dropped."""
+
+
+def request_id(message: Message) -> int:
+    identifier = message.header.get("id")
+    if type(identifier) is not int:
+        raise failure("bad_message", f"'id': expected an integer, got {shown(identifier)}")
+    return identifier
+
+
+def parse_predict(message: Message) -> PredictRequest:
+    header = message.header
+    # A field from a newer client might change the actions, so it cannot be skipped.
+    if unknown := [key for key in header if key not in ("id", "op", "model", "observation", "noise", "budget_ms")]:
+        raise failure("bad_message", f"this daemon does not know the field {shown(unknown[0])}; upgrade it")
+    message.check_size()
+    model, entries, noise, budget_ms = (header.get(key) for key in ("model", "observation", "noise", "budget_ms"))
+    if not isinstance(model, str | None):
+        raise failure("bad_message", f"'model': expected a name or nil, got {shown(model)}")
+    if not isinstance(entries, dict) or not all(isinstance(name, str) for name in entries):
+        raise failure("bad_message", f"'observation': expected a map with text keys, got {shown(entries)}")
+    if len(entries) > MAX_OBSERVATION_ENTRIES:
+        raise failure("too_large", f"expected at most {MAX_OBSERVATION_ENTRIES} entries, got {len(entries)}")
+    if budget_ms is not None and not (type(budget_ms) in (int, float) and budget_ms >= 0):
+        raise failure("bad_message", f"'budget_ms': expected a number from 0 up, or nil; got {shown(budget_ms)}")
+    return PredictRequest(
+        model=model,
+        observation={name: message.value(name, entry) for name, entry in entries.items()},
+        noise=None if noise is None else message.value("noise", noise),
+        budget_ms=math.inf if budget_ms is None else budget_ms,
+    )

@@ -1,0 +1,119 @@
+"""One model inside the daemon. The worker thread loads and runs it; the I/O thread reads its record."""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from typing import Any
+
+from taktd.engines.backends.base import Backend
+from taktd.engines.bundle.description import describe
+from taktd.engines.bundle.store import Bundle
+from taktd.engines.errors import InferenceError, InputError
+from taktd.engines.model import Model
+from taktd.engines.verify.compare import Report
+from taktd.robots.errors import TaktdError, failure
+from taktd.robots.jpeg import decode_jpegs
+from taktd.robots.wire import Jpeg, Message
+from taktd.runtime.requests import PredictRequest
+from taktd.telemetry.latency import percentiles_ms
+
+_log = logging.getLogger("taktd")
+_LATENCY_WINDOW = 1000
+
+
+class ServedModel:
+    def __init__(self, name: str, bundle: Bundle, backend: Backend) -> None:
+        self.name = name
+        self._bundle = bundle
+        self._backend = backend
+        precision = bundle.variant_for(backend.name).precision
+        self.description = {"name": name, "backend": backend.name, "precision": precision} | describe(bundle)
+        self._model: Model | None = None
+        self._verification: Report | None = None
+        self._lock = threading.Lock()
+        self._answered = 0
+        self._errors: Counter[str] = Counter()
+        self._engine_ms: deque[float] = deque(maxlen=_LATENCY_WINDOW)
+        self._fault: str | None = None
+
+    def load(self) -> None:
+        _log.info("%s: loading %s", self.name, self._bundle.folder)
+        model = Model.load(self._bundle, self._backend)
+        _log.info("%s: replaying %d reference cases", self.name, len(self._bundle.manifest.cases))
+        self._verification = model.prove()
+        self._model = model
+        _log.info("%s: verified, with an RMS error of %.2g σ", self.name, self._verification.action_rms_sigma)
+
+    def answer(self, request: PredictRequest, received_s: float) -> Message:
+        """`received_s` is on the perf_counter clock."""
+        try:
+            return self._predict(request, received_s)
+        except TaktdError as error:
+            refusal = error
+        except InputError as error:
+            refusal = failure("invalid_observation", str(error))
+        except InferenceError as error:
+            refusal = failure("inference_failed", str(error))
+        except Exception as error:  # One request's bug must not take the daemon from the other robots.
+            _log.exception("%s: unexpected failure", self.name)
+            refusal = failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details")
+        self.count(refusal)
+        raise refusal
+
+    def count(self, error: TaktdError) -> None:
+        with self._lock:
+            self._errors[error.code] += 1
+            if error.code in ("inference_failed", "internal"):
+                self._fault = str(error)
+
+    def health(self) -> dict[str, Any]:
+        with self._lock:
+            answered, errors, engine_ms, fault = self._answered, dict(self._errors), list(self._engine_ms), self._fault
+        verification = None
+        if report := self._verification:
+            figures = ("passed", "action_max_sigma", "action_rms_sigma", "latent_drift")
+            sources = sorted({case.answers_from for case in self._bundle.manifest.cases})
+            verification = {name: getattr(report, name) for name in figures} | {"answers_from": sources}
+        return {
+            key: self.description[key] for key in ("name", "kind", "family", "backend", "precision", "fingerprint")
+        } | {
+            "status": "starting" if self._model is None else "degraded" if fault else "ok",
+            "fault": fault,
+            "verification": verification,
+            "answered": answered,
+            "errors": errors,
+            "engine_ms": percentiles_ms(engine_ms),
+        }
+
+    def _predict(self, request: PredictRequest, received_s: float) -> Message:
+        assert self._model is not None
+        started_s = time.perf_counter()
+        queue_ms = 1e3 * (started_s - received_s)
+        if queue_ms > request.budget_ms:
+            raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
+        if isinstance(request.noise, Jpeg):
+            raise InputError("'noise': expected an array, got bytes")
+        observation = decode_jpegs(request.observation)
+        decoded_s = time.perf_counter()
+        prediction = self._model.policy.predict(observation, request.noise)
+        engine_ms = 1e3 * (time.perf_counter() - decoded_s)
+        with self._lock:
+            self._answered += 1
+            self._engine_ms.append(engine_ms)
+            self._fault = None
+        reply = Message()
+        reply.header = {
+            "model": self.name,
+            "fingerprint": self.description["fingerprint"],
+            "actions": reply.attach("actions", prediction.actions),
+            "warnings": prediction.warnings,
+            "timing": {
+                "daemon_ms": 1e3 * (time.perf_counter() - received_s),
+                "queue_ms": queue_ms,
+                "decode_ms": 1e3 * (decoded_s - started_s),
+                "engine_ms": engine_ms,
+                "stages_ms": prediction.stages_ms,
+            },
+        }
+        return reply
