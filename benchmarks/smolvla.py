@@ -1,0 +1,158 @@
+"""taktd against LeRobot on one SmolVLA checkpoint, side by side: accuracy, speed, memory and transport.
+
+    python benchmarks/smolvla.py CHECKPOINT --lerobot-python PYTHON
+
+CHECKPOINT comes from `tools/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders take
+turns, one request each per round, so that a noisy machine slows them alike.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zmq
+
+from taktd.engines.verify.cases import case_files, read_case
+from taktd.robots import Chunk, Client
+from taktd.runtime.bench import summarize
+from taktd.runtime.launch import launch_daemon
+
+ORACLE = Path(__file__).resolve().parents[1] / "tools/lerobot_oracle.py"
+PRECISIONS = ("fp32", "int8")
+BACK_TO_BACK_ECHOES = 200
+
+Timer = Callable[[], float]
+"""Does one request, and returns its milliseconds."""
+
+
+def taktd(*arguments: object) -> str:
+    command = [sys.executable, "-m", "taktd.runtime", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=arguments[0] != "verify").stdout
+
+
+@contextmanager
+def lerobot_timer(python: str, checkpoint: Path, case: Path, threads: int) -> Iterator[Timer]:
+    """LeRobot in its own process, timed there: it pays for no transport."""
+    command = [python, str(ORACLE), "time", str(checkpoint), str(case), f"--threads={threads}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def once() -> float:
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield once
+
+
+def serve_echo(address: Connection) -> None:
+    router = zmq.Context().socket(zmq.ROUTER)
+    address.send(router.bind_to_random_port("tcp://127.0.0.1"))
+    while True:
+        router.send_multipart(router.recv_multipart(copy=False), copy=False)
+
+
+@contextmanager
+def echo_timer(frames: list[np.ndarray]) -> Iterator[Timer]:
+    """Bare pyzmq in another process, sending the same frames back without copying them."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve_echo, args=(theirs,), daemon=True)
+    process.start()
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.connect(f"tcp://127.0.0.1:{ours.recv()}")
+
+        def once() -> float:
+            started_s = time.perf_counter()
+            dealer.send_multipart(frames, copy=False)
+            dealer.recv_multipart(copy=False)
+            return 1e3 * (time.perf_counter() - started_s)
+
+        try:
+            yield once
+        finally:
+            process.terminate()
+
+
+def accuracy(client: Client, bundle: Path, cases: Path) -> dict[str, float]:
+    """Actions as they come through the daemon. It does not send latents, so the drift is `taktd verify`'s."""
+    sigma = np.array(client.describe()["models"][0]["outputs"][0]["statistics"]["std"])
+    answered = [read_case(path) for path in case_files(cases)]
+    errors = [(client.predict(case.observation, noise=case.noise).actions - case.actions) / sigma for case in answered]
+    return {
+        "cases": len(answered),
+        "action_max_sigma": float(np.abs(errors).max()),
+        "action_rms_sigma": float(np.sqrt(np.mean(np.square(errors)))),
+        "latent_drift": json.loads(taktd("verify", bundle, "--cases", cases, "--json"))["latent_drift"],
+    }
+
+
+def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, threads: int) -> dict[str, Any]:
+    case_file = case_files(checkpoint / "cases")[0]
+    case = read_case(case_file)
+    with ExitStack() as stack:
+        clients = {}
+        for precision, bundle in bundles.items():
+            daemon = stack.enter_context(launch_daemon([str(bundle), f"--threads={threads}"]))
+            clients[precision] = stack.enter_context(Client(daemon.endpoint, timeout_s=300))
+        results = {name: accuracy(client, bundles[name], checkpoint / "cases") for name, client in clients.items()}
+        lerobot = stack.enter_context(lerobot_timer(python, checkpoint, case_file, threads))
+        frames = [value for value in (*case.observation.values(), case.noise) if isinstance(value, np.ndarray)]
+        echo = stack.enter_context(echo_timer(frames))
+        lerobot(), echo()
+
+        lerobot_ms, echo_ms = [], []
+        chunks: dict[str, list[Chunk]] = {name: [] for name in clients}
+        for number in range(rounds):
+            print(f"round {number + 1} of {rounds}", file=sys.stderr)
+            lerobot_ms.append(lerobot())
+            for name, client in clients.items():
+                chunks[name].append(client.predict(case.observation, noise=case.noise))
+                echo_ms.append(echo())
+        warm_echo_ms = statistics.median(echo() for _ in range(BACK_TO_BACK_ECHOES))
+
+        for name, client in clients.items():
+            timings = [chunk.timing for chunk in chunks[name]]
+            round_trip_ms = statistics.median(timing.round_trip_ms for timing in timings)
+            overhead_ms = statistics.median(timing.round_trip_ms - timing.engine_ms for timing in timings)
+            results[name] |= {
+                "round_trip_ms": round_trip_ms,
+                "speedup": statistics.median(lerobot_ms) / round_trip_ms,
+                "overhead_ms": overhead_ms,
+                "overhead_over_echo": overhead_ms / statistics.median(echo_ms),
+                "overhead_over_back_to_back_echo": overhead_ms / warm_echo_ms,
+                "stages_ms": {stage: times["p50"] for stage, times in summarize(chunks[name])["stages_ms"].items()},
+                **client.health()["memory"],
+            }
+    baselines = {"lerobot_ms": statistics.median(lerobot_ms), "echo_ms": statistics.median(echo_ms)}
+    return {"rounds": rounds, "threads": threads, **baselines, "back_to_back_echo_ms": warm_echo_ms, **results}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--lerobot-python", required=True)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--bundles", type=Path, help="keep the bundles here, and reuse those that are there")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bundles = {precision: (arguments.bundles or Path(scratch)) / precision for precision in PRECISIONS}
+        for precision, bundle in bundles.items():
+            if not bundle.exists():
+                # No calibration data is given, so every case is one that calibration has not seen.
+                taktd("convert", arguments.checkpoint, bundle, "--precision", precision)
+        result = run(arguments.checkpoint, bundles, arguments.lerobot_python, arguments.rounds, arguments.threads)
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()
