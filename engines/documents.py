@@ -49,6 +49,7 @@ def parse(model: type[Model], document: object, where: object, error: type[Engin
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for key, value in pairs:
-        if merged.setdefault(key, value) != value:
+        if key in merged and merged[key] != value:
             raise ValueError(f"the key {key!r} appears twice with different values; keep one")
+        merged[key] = value
     return merged

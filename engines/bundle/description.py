@@ -7,16 +7,12 @@ from taktd.engines.bundle.store import Bundle
 
 def describe(bundle: Bundle) -> dict[str, Any]:
     manifest, spec = bundle.manifest, bundle.manifest.policy
-    exact = spec.images.fit == "exact"
     cameras = [
         {
             "name": spec.robot_name(camera.name),
             "type": "image",
             "required": camera.required,
-            "shape": [size.height, size.width, 3]
-            if (size := spec.images.size if exact else camera.trained_size)
-            else None,
-            "any_size": not exact,
+            "shape": [size.height, size.width, 3] if (size := camera.trained_size) else None,
         }
         for camera in spec.cameras
     ]

@@ -44,10 +44,10 @@ class Camera(Section):
 
 
 class Images(Section):
-    """The encoder's input size, and whether frames of another size are fitted into it or refused."""
+    """The encoder's input size, and how a frame of another size is fitted into it."""
 
     size: ImageSize
-    fit: Literal["pad_top_left", "exact"]
+    fit: Literal["pad_top_left"]
 
 
 class Joints(Section):

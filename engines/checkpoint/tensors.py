@@ -23,9 +23,10 @@ class Tensors:
         self._prefix = ""
         try:
             path.open("rb").close()  # safetensors reports a file without read permission as missing.
-            self._file: Any = safe_open(path, "np")
+            file: Any = safe_open(path, "np")
         except (SafetensorError, OSError) as cause:
             raise CheckpointError(f"cannot read {path} as safetensors ({cause}). Copy it again.") from cause
+        self._file = file
         # torch.compile inserts `_orig_mod.` into the names of what it wraps.
         stored_names: list[str] = self._file.keys()
         self._stored_names = {name.replace("_orig_mod.", ""): name for name in stored_names}

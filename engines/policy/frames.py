@@ -31,11 +31,6 @@ def fitted_size(name: str, frame: Frame, images: Images) -> tuple[int, int]:
     """The height and width at which the frame just fits into the encoder's input."""
     height, width = frame.shape[:2]
     target = images.size
-    if images.fit == "exact" and (height, width) != (target.height, target.width):
-        raise InputError(
-            f"{name!r}: this model does not resize; expected shape {(target.height, target.width, 3)}, "
-            f"got {frame.shape}"
-        )
     # LeRobot's arithmetic, rounding included: it sometimes comes out one pixel short.
     ratio = max(width / target.width, height / target.height)
     fitted = int(height / ratio), int(width / ratio)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from taktd.engines.arrays import Array, Floats, Frame
-from taktd.engines.bundle.policy_spec import Camera, ImageSize, PolicySpec, State
+from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, State
 from taktd.engines.policy.instruction import InstructionEncoder
 from taktd.engines.policy.noise import draw_noise
 from taktd.engines.verify.cases import Case
@@ -29,7 +29,7 @@ def synthetic_cases(spec: PolicySpec, instructions: InstructionEncoder, seed: in
     cameras = [camera for camera in spec.cameras if camera.required] or spec.cameras[:1]
     for index in itertools.count():
         observation: dict[str, Array | str] = {
-            spec.robot_name(camera.name): tabletop(rng, _frame_size(camera, spec)) for camera in cameras
+            spec.robot_name(camera.name): tabletop(rng, camera.trained_size or _COMMON_CAMERA) for camera in cameras
         }
         observation[spec.robot_name(spec.state.name)] = _state(rng, spec.state)
         words = _INSTRUCTIONS[(seed + index) % len(_INSTRUCTIONS)].split()
@@ -55,10 +55,6 @@ def tabletop(rng: np.random.Generator, size: ImageSize) -> Frame:
     image *= (1 + rng.normal(0, 0.25) * (x - 0.5) + rng.normal(0, 0.25) * (y - 0.5))[..., None]
     image += rng.normal(0, rng.uniform(1, 4), image.shape)
     return image.clip(0, 255).astype(np.uint8)
-
-
-def _frame_size(camera: Camera, spec: PolicySpec) -> ImageSize:
-    return spec.images.size if spec.images.fit == "exact" else camera.trained_size or _COMMON_CAMERA
 
 
 def _state(rng: np.random.Generator, state: State) -> Floats:

@@ -45,9 +45,8 @@ def _expects(entry: dict[str, Any]) -> str:
         return f"text of at most {entry['max_tokens']} tokens"
     if entry["type"] == "vector":
         return f"{entry['shape'][0]} numbers" + (f": {', '.join(entry['joints'])}" if entry["joints"] else "")
-    trained = "{}x{}".format(*entry["shape"]) if entry["shape"] else None
-    size = trained if not entry["any_size"] else f"any size ({trained} in training)" if trained else "any size"
-    return f"uint8 RGB, {size}" + ("" if entry["required"] else ", optional")
+    trained = " ({}x{} in training)".format(*entry["shape"]) if entry["shape"] else ""
+    return f"uint8 RGB, any size{trained}" + ("" if entry["required"] else ", optional")
 
 
 def _print_output(output: dict[str, Any]) -> None:

@@ -5,8 +5,7 @@ from typing import Any
 
 from taktd.engines.bundle.policy_spec import ALOHA_JOINT_COUNT, Images, ImageSize, Instruction, PolicySpec, Solver
 from taktd.engines.checkpoint.config import ACTION
-from taktd.engines.checkpoint.dataset import image_size
-from taktd.engines.checkpoint.interface import EMPTY_CAMERA_PREFIX, Hints, Interface
+from taktd.engines.checkpoint.interface import Hints, Interface
 from taktd.engines.checkpoint.processors import (
     PREPROCESSOR,
     Processors,
@@ -73,9 +72,10 @@ def _spec(config: SmolVLAConfig, processors: Processors, interface: Interface) -
         raise CheckpointError(f"config.json: {ACTION} has {action.size} values, more than max_action_dim")
     if config.adapt_to_pi_aloha and min(action.size, state.size) < ALOHA_JOINT_COUNT:
         raise CheckpointError(f"config.json: adapt_to_pi_aloha needs a state and action of {ALOHA_JOINT_COUNT} joints")
+    width, height = config.resize_imgs_with_padding
     return PolicySpec(
         cameras=interface.cameras(config.cameras),
-        images=_images(config),
+        images=Images(size=ImageSize(height=height, width=width), fit="pad_top_left"),
         state=state,
         instruction=Instruction(
             name=processors.tokenizer.task_key,
@@ -90,17 +90,6 @@ def _spec(config: SmolVLAConfig, processors: Processors, interface: Interface) -
         ),
         joint_convention="pi_aloha" if config.adapt_to_pi_aloha else None,
     )
-
-
-def _images(config: SmolVLAConfig) -> Images:
-    if config.resize_imgs_with_padding is not None:
-        width, height = config.resize_imgs_with_padding
-        return Images(size=ImageSize(height=height, width=width), fit="pad_top_left")
-    real = (feature for name, feature in config.cameras.items() if not name.startswith(EMPTY_CAMERA_PREFIX))
-    size, *others = {image_size(feature.shape) for feature in real}
-    if size is None or others:
-        raise CheckpointError("config.json: resize_imgs_with_padding null is supported only for cameras of one size")
-    return Images(size=size, fit="exact")
 
 
 def _marker_ids(tokenizer: dict[str, Any]) -> tuple[int, int]:

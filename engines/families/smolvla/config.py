@@ -16,7 +16,7 @@ class SmolVLAConfig(PolicyConfig):
     n_action_steps: PositiveInt = 50
     max_state_dim: PositiveInt = 32
     max_action_dim: PositiveInt = 32
-    resize_imgs_with_padding: tuple[PositiveInt, PositiveInt] | None = (512, 512)  # width, height
+    resize_imgs_with_padding: tuple[PositiveInt, PositiveInt] = (512, 512)  # Width first. LeRobot cannot save None.
     empty_cameras: NonNegativeInt = 0
     adapt_to_pi_aloha: bool = False
     tokenizer_max_length: PositiveInt = 48

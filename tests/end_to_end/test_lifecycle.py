@@ -1,0 +1,83 @@
+"""A daemon that is starting, busy, slow, killed or restarted."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from support import assert_refused, edited_json, lerobot_case, taktd, wait_until
+from taktd.robots import Client, UnavailableError
+from taktd.runtime.launch import launch_daemon
+
+
+def test_health_answers_during_an_inference(slow_bundle, observation):
+    with launch_daemon([str(slow_bundle)]) as daemon, ThreadPoolExecutor() as pool:  # noqa: SIM117
+        with Client(daemon.endpoint, 60) as robot, Client(daemon.endpoint) as engineer:
+            pending = pool.submit(robot.predict, observation)
+            wait_until(lambda: engineer.health()["busy"])
+            during = engineer.health()
+            pending.result()
+            after = engineer.health()
+    assert (during["status"], during["busy"], during["models"][0]["answered"]) == ("ok", True, 0)
+    assert (after["busy"], after["models"][0]["answered"]) == (False, 1)
+
+
+def test_a_starting_daemon_says_so_and_a_client_waits_for_it(slow_bundle, observation):
+    models = [f"{name}={slow_bundle}" for name in "abc"]
+    with launch_daemon(models, until="listening") as daemon, Client(daemon.endpoint, 60) as client:
+        health = client.health()
+        assert (health["status"], health["models"][-1]["verification"]) == ("starting", None)
+        with pytest.raises(UnavailableError, match="still loading"):
+            client.predict(observation, model="a", timeout_s=0.19)
+        assert client.predict(observation, model="a").actions.shape == (10, 6)
+
+
+def test_a_late_reply_is_never_taken_for_the_next_request(slow_bundle):
+    (first, _), (second, answers) = lerobot_case(index=0), lerobot_case(index=1)
+    with launch_daemon([str(slow_bundle)]) as daemon, Client(daemon.endpoint, 60) as client:
+        expected = client.predict(second, noise=answers["noise"]).actions
+        with pytest.raises(UnavailableError, match="timed out") as caught:
+            client.predict(first, timeout_s=0.05)
+        assert caught.value.code == "timeout"
+        np.testing.assert_array_equal(client.predict(second, noise=answers["noise"]).actions, expected)
+
+
+def test_f18_a_killed_daemon_fails_the_request_and_a_new_one_is_noticed(slow_bundle, fp32_bundle, observation):
+    with launch_daemon([str(slow_bundle)]) as daemon, ThreadPoolExecutor() as pool:
+        robot = Client(daemon.endpoint, timeout_s=100)
+        chunks = [robot.predict(observation)]
+        pending = pool.submit(robot.predict, observation)
+        with Client(daemon.endpoint) as engineer:
+            wait_until(lambda: engineer.health()["busy"])
+        daemon.process.kill()
+        assert pending.exception(timeout=10).code == "connection_lost"
+    with robot:
+        # The second restart happens while the client is idle, and must cost it no request.
+        for _ in range(2):
+            with launch_daemon([str(fp32_bundle)], bind=daemon.endpoint):
+                chunks.append(robot.predict(observation))
+    assert len({chunk.instance for chunk in chunks}) == 3
+    assert chunks[0].fingerprint != chunks[1].fingerprint == chunks[2].fingerprint
+
+
+@pytest.mark.parametrize("until", ["listening", "ready"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_daemon_cleanly(slow_bundle, number, until):
+    with launch_daemon([str(slow_bundle)], until=until) as daemon:
+        daemon.process.send_signal(number)
+        assert daemon.process.wait(30) == 0
+        assert "Traceback" not in daemon.log.read_text()
+
+
+def test_f5_a_bundle_that_fails_verification_is_never_ready(bundle):
+    with edited_json(bundle / "manifest.json") as manifest:
+        manifest["policy"]["solver"]["step_size"] *= 1.2
+    result = taktd("serve", bundle, "--bind", "tcp://127.0.0.1:0")
+    assert_refused(result, "fails verification", "robot units")
+    assert "ready on" not in result.stderr
+
+
+def test_a_damaged_bundle_is_refused_by_file_name(bundle):
+    (bundle / "fp32/prefix.weights").write_bytes(b"")
+    assert_refused(taktd("serve", bundle, "--bind", "tcp://127.0.0.1:0"), "fp32/prefix.weights is damaged")

@@ -1,0 +1,143 @@
+"""A client written from docs/protocol.md alone, with none of taktd's own wire code."""
+
+import random
+import socket
+from contextlib import contextmanager
+
+import msgpack
+import numpy as np
+import pytest
+import zmq
+
+from support import STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case, wait_until
+from taktd.robots import Client
+from taktd.runtime.launch import launch_daemon
+
+TAG = b"taktd/1"
+
+
+@contextmanager
+def connected(endpoint, kind=zmq.DEALER):
+    with zmq.Context() as context, context.socket(kind) as peer:
+        peer.linger, peer.rcvtimeo = 0, 30_000
+        peer.connect(endpoint)
+        yield peer
+
+
+def request(change=lambda header, payloads: None, **fields):
+    observation, answers = lerobot_case()
+    arrays = [observation[TOP], observation[WRIST], observation[STATE], answers["noise"]]
+    entries = [{"dtype": each.dtype.name, "shape": each.shape, "payload": index} for index, each in enumerate(arrays)]
+    inputs = {TOP: entries[0], WRIST: entries[1], STATE: entries[2], "task": observation["task"]}
+    header = {"id": 41, "op": "predict", "observation": inputs, "noise": entries[3]} | fields
+    payloads = [each.tobytes() for each in arrays]
+    change(header, payloads)
+    return [TAG, msgpack.packb(header), *payloads]
+
+
+def assert_good_request_works(peer):
+    peer.send_multipart(request(id=2**63))
+    tag, packed, payload = peer.recv_multipart()
+    header = msgpack.unpackb(packed)
+    assert (tag, header["id"]) == (TAG, 2**63)
+    assert header["actions"] == {"dtype": "float32", "shape": [10, 6], "payload": 0}
+    assert_lerobots_actions(np.frombuffer(payload, "<f4").reshape(10, 6))
+
+
+def state_entry(**changes):
+    return request(lambda header, payloads: header["observation"][STATE].update(changes))
+
+
+def top_payload(data):
+    return request(lambda header, payloads: payloads.__setitem__(0, data))
+
+
+@pytest.mark.parametrize("kind", [zmq.REQ, zmq.DEALER])
+def test_req_and_dealer_sockets_both_work(daemon, kind):
+    with connected(daemon.endpoint, kind) as peer:
+        assert_good_request_works(peer)
+
+
+@pytest.mark.parametrize(
+    ("make", "code", "phrase"),
+    [
+        (lambda: state_entry(dtype="object"), "invalid_observation", "got dtype 'object'"),
+        (lambda: state_entry(shape=[7]), "bad_message", "expected 28 bytes for float32 of shape (7,), got 24"),
+        (lambda: state_entry(shape=[-2, -3]), "bad_message", "expected a shape"),
+        (lambda: state_entry(shape=[0, 2**62, 2**62]), "too_large", "too large"),
+        (lambda: state_entry(encoding="pickle"), "bad_message", "expected encoding 'raw' or 'jpeg'"),
+        (lambda: top_payload(b"\0" * 100), "bad_message", "expected 9216 bytes"),
+        (lambda: top_payload(b"\0" * (2**25 + 1)), "too_large", "32 MiB"),
+        (lambda: request()[:3], "bad_message", "expected payload 1, got 1 payloads"),
+        (lambda: request() + [b""] * 61, "too_large", "at most 64 arrays"),
+        (lambda: request(noise={"encoding": "jpeg", "payload": 3}), "invalid_observation", "'noise'"),
+        (lambda: request(op="kill"), "bad_message", "got 'kill'"),
+        (lambda: request(id="1"), "bad_message", "'id'"),
+        (lambda: request(model="/etc/bundle"), "unknown_model", "expected one of 'arm'"),
+        (lambda: request(observation=[1]), "bad_message", "'observation'"),
+        (lambda: request(observation=dict.fromkeys(map(str, range(300)), "")), "too_large", "256 entries"),
+        (lambda: request(budget_ms="soon"), "bad_message", "'budget_ms'"),
+        (lambda: request(budget_ms=0), "expired", "waited"),
+        (lambda: request(prefix=1), "bad_message", "does not know the field 'prefix'"),
+        (lambda: [b"taktd/2", *request()[1:]], "unsupported_version", "taktd/2"),
+        (lambda: [TAG], "bad_message", "no further frame"),
+        (lambda: [TAG, request()[1][:-5]], "bad_message", "msgpack"),
+        (lambda: [TAG, b"\x91" * 5000 + b"\x00"], "bad_message", "msgpack"),
+        (lambda: [TAG, b"\x81\xa2id" + b"\x91" * 1000 + b"\x00"], "bad_message", "'id'"),
+    ],
+)
+def test_f21_a_malformed_request_gets_a_typed_error_and_the_next_works(daemon, make, code, phrase):
+    with connected(daemon.endpoint) as peer:
+        peer.send_multipart(make())
+        tag, header = peer.recv_multipart()
+        error = msgpack.unpackb(header)["error"]
+        assert (tag, error["code"]) == (TAG, code)
+        assert phrase in error["message"]
+        assert_good_request_works(peer)
+
+
+@pytest.mark.parametrize("message", [msgpack.packb({"endpoint": "ping"}), b"\x80\x04K\x01.", b""])
+def test_another_zeromq_protocol_is_told_so_in_one_frame(daemon, message):
+    with connected(daemon.endpoint, zmq.REQ) as peer:
+        peer.send(message)
+        (reply,) = peer.recv_multipart()
+        assert "this is a taktd daemon" in msgpack.unpackb(reply)["error"]
+        assert_good_request_works(peer)
+
+
+def test_http_on_the_port_does_no_harm(daemon):
+    with socket.create_connection(("127.0.0.1", int(daemon.endpoint.rpartition(":")[2]))) as browser:
+        browser.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 20)
+    with connected(daemon.endpoint) as peer:
+        assert_good_request_works(peer)
+
+
+def test_every_corrupted_header_gets_exactly_one_reply_and_none_is_a_crash(daemon):
+    rng, (_, packed, *payloads) = random.Random(0), request()
+    with connected(daemon.endpoint) as peer:
+        for _ in range(400):
+            header = bytearray(packed)
+            for _ in range(rng.randint(1, 3)):
+                header[rng.randrange(len(header))] = rng.randrange(256)
+            peer.send_multipart([TAG, header, *payloads])
+            assert msgpack.unpackb(peer.recv_multipart()[1]).get("error", {}).get("code") != "internal"
+        assert_good_request_works(peer)
+
+
+def test_the_queue_is_bounded_and_shutdown_answers_every_request(slow_bundle):
+    with (
+        launch_daemon([str(slow_bundle)]) as daemon,
+        connected(daemon.endpoint) as peer,
+        Client(daemon.endpoint) as client,
+    ):
+        frames = [request(id=number) for number in range(20)]
+        peer.send_multipart(frames[0])
+        wait_until(lambda: client.health()["busy"])
+        for message in frames[1:]:
+            peer.send_multipart(message)
+        replies = [msgpack.unpackb(peer.recv_multipart()[1]) for _ in range(3)]
+        daemon.process.terminate()
+        replies += [msgpack.unpackb(peer.recv_multipart()[1]) for _ in range(17)]
+        assert daemon.process.wait(30) == 0
+    outcomes = {reply["id"]: reply.get("error", {}).get("code", "answered") for reply in replies}
+    assert [outcomes[number] for number in range(20)] == ["answered"] + ["shutting_down"] * 16 + ["busy"] * 3
