@@ -123,9 +123,12 @@ def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, th
             timings = [chunk.timing for chunk in chunks[name]]
             round_trip_ms = statistics.median(timing.round_trip_ms for timing in timings)
             overhead_ms = statistics.median(timing.round_trip_ms - timing.engine_ms for timing in timings)
+            # Within a round, because a shared machine's speed drifts from one minute to the next.
+            speedups = [theirs / ours.round_trip_ms for theirs, ours in zip(lerobot_ms, timings, strict=True)]
             results[name] |= {
                 "round_trip_ms": round_trip_ms,
-                "speedup": statistics.median(lerobot_ms) / round_trip_ms,
+                "speedup": statistics.median(speedups),
+                "speedup_quartiles": statistics.quantiles(speedups)[::2],
                 "overhead_ms": overhead_ms,
                 "overhead_over_echo": overhead_ms / statistics.median(echo_ms),
                 "overhead_over_back_to_back_echo": overhead_ms / warm_echo_ms,

@@ -17,6 +17,8 @@ MAX_WEIGHT_LEVEL = 64
 _QUIETEST_CHANNEL = 1e-3
 _TINY = np.float32(1e-20)
 _NORMS = ("LayerNormalization", "RMSNormalization")
+# These give tokens of much the same size, where a scale for each gains little and costs four more passes.
+_EVEN_TOKENS = (*_NORMS, "MultiHeadAttention", "Attention")
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,22 @@ def quantize_graph(graph: Graph, statistics: Mapping[str, ChannelStatistics]) ->
         adder = _only_consumer(result)
         if adder is not None and adder.op_type == "Add" and _is_constant(adder.inputs[1]):
             result, bias = adder.outputs[0], bias + _array(adder.inputs[1])
-        product = _integer_product(graph, _divided(graph, x, quantized.smoothing), quantized)
-        result.replace_all_uses_with(graph.op("Add", product, bias))
+        producer = x.producer()
+        multiply = _integer_product if producer and producer.op_type in _EVEN_TOKENS else _integer_product_per_token
+        result.replace_all_uses_with(multiply(graph, _divided(graph, x, quantized.smoothing), quantized, bias))
 
 
-def _integer_product(graph: Graph, x: Value, weight: QuantizedWeight) -> Value:
-    # The kernel finds one scale for the whole tensor. Dividing each token by its own peak gives it a scale of its own.
-    peak = graph.op("Max", graph.op("ReduceMax", graph.op("Abs", x), ints(-1)), np.array(_TINY))
-    levelled = graph.op("Mul", x, graph.op("Reciprocal", peak))
-    product = graph.op("DynamicQuantizeMatMul", levelled, weight.levels, weight.scale, domain=ORT_DOMAIN)
-    return graph.op("Mul", product, peak)
+def _integer_product(graph: Graph, x: Value, weight: QuantizedWeight, bias: Floats | None) -> Value:
+    """The kernel finds one scale for the whole of `x`."""
+    return graph.op("DynamicQuantizeMatMul", x, weight.levels, weight.scale, None, bias, domain=ORT_DOMAIN)
+
+
+def _integer_product_per_token(graph: Graph, x: Value, weight: QuantizedWeight, bias: Floats) -> Value:
+    """Dividing each token by its own peak gives it a scale of its own."""
+    highest, lowest = graph.op("ReduceMax", x, ints(-1)), graph.op("ReduceMin", x, ints(-1))
+    peak = graph.op("Max", highest, graph.op("Neg", lowest), np.array(_TINY))
+    product = _integer_product(graph, graph.op("Mul", x, graph.op("Reciprocal", peak)), weight, None)
+    return graph.op("Add", graph.op("Mul", product, peak), bias)
 
 
 def _divided(graph: Graph, x: Value, divisor: Floats) -> Value:
