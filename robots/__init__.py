@@ -2,15 +2,26 @@
 
 from taktd.robots.chunk import Chunk, Timing
 from taktd.robots.client import Client
+from taktd.robots.control.command import Command
+from taktd.robots.control.controller import Controller
+from taktd.robots.control.limits import Joint, Limits
+from taktd.robots.control.record import RunReport
+from taktd.robots.control.verdict import Verdict
 from taktd.robots.errors import ModelError, ProtocolError, RequestError, TaktdError, UnavailableError
 
 __all__ = [
     "Chunk",
     "Client",
+    "Command",
+    "Controller",
+    "Joint",
+    "Limits",
     "ModelError",
     "ProtocolError",
     "RequestError",
+    "RunReport",
     "TaktdError",
     "Timing",
     "UnavailableError",
+    "Verdict",
 ]

@@ -15,7 +15,8 @@ import zmq
 from taktd.robots.chunk import Chunk, Timing
 from taktd.robots.connection import Connection
 from taktd.robots.errors import failure
-from taktd.robots.wire import DEFAULT_ENDPOINT, Jpeg, Message, Value, shown
+from taktd.robots.observations import as_value, as_values
+from taktd.robots.wire import DEFAULT_ENDPOINT, Message, Value, shown
 
 _log = logging.getLogger("taktd.client")
 _STARTING_POLL_S = 0.1
@@ -49,15 +50,22 @@ class Client:
         *,
         model: str | None = None,
         noise: object = None,
+        prefix: object = None,
+        delay_rows: int = 0,
         timeout_s: float | None = None,
     ) -> Chunk:
         """Get an action chunk. While the daemon is starting, this waits for it, up to the time-out.
 
         Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
         `model` may be left out if the daemon serves one. Without `noise`, the daemon draws it.
+        The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives.
         """
         started_s = time.monotonic()
-        request = self._prediction_request(observation, model, noise)
+        request = self._prediction_request(observation, model, noise=noise, prefix=prefix)
+        if not isinstance(delay_rows, int | np.integer) or not 0 <= delay_rows < 2**63:
+            raise failure("invalid_argument", f"delay_rows: expected an integer from 0 up, got {shown(delay_rows)}")
+        if prefix is not None:
+            request.header["delay_rows"] = int(delay_rows)
         with self._turn(timeout_s) as deadline_s:
             encoding_s = time.monotonic() - started_s
             self._await_ready(deadline_s)
@@ -74,6 +82,15 @@ class Client:
         """The daemon's limits, and each model's inputs and outputs."""
         with self._turn(timeout_s) as deadline_s:
             return self._ask("describe", deadline_s)
+
+    def describe_model(self, model: str | None = None, *, timeout_s: float | None = None) -> dict[str, Any]:
+        """One entry of `describe()["models"]`. The name may be left out if the daemon serves one."""
+        models: list[dict[str, Any]] = self.describe(timeout_s=timeout_s)["models"]
+        chosen = [entry for entry in models if model in (None, entry["name"])]
+        if len(chosen) != 1:
+            names, came = ", ".join(shown(entry["name"]) for entry in models), shown(model) if model else "no name"
+            raise failure("unknown_model", f"model: expected one of {names}, got {came}")
+        return chosen[0]
 
     def health(self, *, timeout_s: float | None = None) -> dict[str, Any]:
         """What `taktd health --json` prints. The daemon answers even during an inference."""
@@ -143,17 +160,16 @@ class Client:
             self._connection.close()
         self._connection = self._description = None
 
-    def _prediction_request(self, observation: Mapping[str, object], model: str | None, noise: object) -> Message:
-        if not isinstance(observation, Mapping) or not all(isinstance(name, str) for name in observation):
-            raise failure("invalid_observation", f"expected a dict with text keys, got {shown(observation)}")
+    def _prediction_request(self, observation: Mapping[str, object], model: str | None, **arrays: object) -> Message:
         if not isinstance(model, str | None):
             raise failure("invalid_argument", f"model: expected a name, got {shown(model)}")
         request = Message({"op": "predict", "model": model})
         request.header["observation"] = {
-            name: request.attach(name, self._compressed(_as_value(name, value))) for name, value in observation.items()
+            name: request.attach(name, self._compressed(value)) for name, value in as_values(observation).items()
         }
-        if noise is not None:
-            request.header["noise"] = request.attach("noise", _as_value("noise", noise))
+        for field, array in arrays.items():
+            if array is not None:
+                request.header[field] = request.attach(field, as_value(field, array))
         return request
 
     def _compressed(self, value: Value) -> Value:
@@ -170,21 +186,6 @@ def _checked_timeout(timeout_s: float) -> float:
     if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
         raise failure("invalid_argument", f"timeout_s: expected a finite number of seconds above 0, got {timeout_s!r}")
     return timeout_s
-
-
-def _as_value(name: str, value: object) -> Value:
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, bytes | bytearray | memoryview):
-        return Jpeg(bytes(value))
-    if value is None:
-        raise failure("invalid_observation", f"{shown(name)}: expected an array or text, got None. Did a read fail?")
-    try:
-        array = np.asarray(value)
-    except Exception as cause:  # Whatever a foreign type's __array__ raises, such as a tensor on a GPU.
-        raise failure("invalid_observation", f"{shown(name)}: expected an array or text: {cause}") from cause
-    # Text comes back from an .npz file as an array, and from LeRobot's batches as a list of one.
-    return str(array.item()) if array.dtype.kind == "U" and array.size == 1 else array
 
 
 def _chunk(reply: Message, started_s: float) -> Chunk:

@@ -18,6 +18,8 @@ ErrorCode = Literal[
     "timeout",
     "connection_lost",
     "closed",
+    "incompatible_model",
+    "infeasible",
     "inference_failed",
     "internal",
 ]
@@ -46,7 +48,15 @@ class ModelError(TaktdError):
 
 
 _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
-    RequestError: ("invalid_observation", "unknown_model", "too_large", "invalid_argument", "closed"),
+    RequestError: (
+        "invalid_observation",
+        "unknown_model",
+        "too_large",
+        "invalid_argument",
+        "closed",
+        "incompatible_model",
+        "infeasible",
+    ),
     ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol"),
     UnavailableError: ("not_ready", "busy", "expired", "shutting_down", "unreachable", "timeout", "connection_lost"),
     ModelError: ("inference_failed", "internal"),

@@ -14,7 +14,7 @@ from taktd.engines.model import Model
 from taktd.engines.verify.compare import Report
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.jpeg import decode_jpegs
-from taktd.robots.wire import Jpeg, Message
+from taktd.robots.wire import Message
 from taktd.runtime.requests import PredictRequest
 from taktd.telemetry.latency import percentiles_ms
 
@@ -92,11 +92,9 @@ class ServedModel:
         queue_ms = 1e3 * (started_s - received_s)
         if queue_ms > request.budget_ms:
             raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
-        if isinstance(request.noise, Jpeg):
-            raise InputError("'noise': expected an array, got bytes")
         observation = decode_jpegs(request.observation)
         decoded_s = time.perf_counter()
-        prediction = self._model.policy.predict(observation, request.noise)
+        prediction = self._model.policy.predict(observation, request.noise, request.prefix)
         engine_ms = 1e3 * (time.perf_counter() - decoded_s)
         with self._lock:
             self._answered += 1

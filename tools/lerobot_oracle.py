@@ -35,22 +35,23 @@ STATE = "observation.state"
 class Oracle:
     """A saved checkpoint, loaded as LeRobot's own tools load it, and run in float32."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, **changes: Any) -> None:
         self.config = PreTrainedConfig.from_pretrained(folder)
-        self.config.device = "cpu"
+        vars(self.config).update(changes, device="cpu")
         self._policy = SmolVLAPolicy.from_pretrained(folder, config=self.config).eval().float()
         on_cpu = {"device_processor": {"device": "cpu"}}
         self._before, self._after = make_pre_post_processors(self.config, str(folder), preprocessor_overrides=on_cpu)
 
-    @torch.inference_mode()
-    def predict(self, case: Case) -> np.ndarray:
+    @torch.no_grad()
+    def predict(self, case: Case, **guidance: Any) -> np.ndarray:
         batch = {"task": str(case["task"])}
         for key in case:
             if key.startswith("observation."):
                 value = torch.from_numpy(case[key])[None]
                 batch[key] = value.movedim(-1, -3) / 255 if value.dtype == torch.uint8 else value.float().clone()
         self._policy.reset()
-        chunk = self._policy.predict_action_chunk(self._before(batch), noise=torch.from_numpy(case["noise"])[None])
+        noise = torch.from_numpy(case["noise"])[None]
+        chunk = self._policy.predict_action_chunk(self._before(batch), noise=noise, **guidance)
         return self._after(chunk)[0].numpy()
 
     def answered(self, case: Case, rng: np.random.Generator) -> Case:

@@ -15,10 +15,12 @@ import lerobot_oracle as oracle
 import numpy as np
 import torch
 import transformers
-from lerobot.configs.types import NormalizationMode
+from lerobot.configs.types import NormalizationMode, RTCAttentionSchedule
 from lerobot.policies.common.vla_utils import resize_with_pad
 from lerobot.policies.factory import make_pre_post_processors
+from lerobot.policies.rtc.configuration_rtc import RTCConfig
 from lerobot.processor import NormalizerProcessorStep, RenameObservationsProcessorStep, TokenizerProcessorStep
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 FOLDER = Path(__file__).resolve().parents[1] / "tests/data/lerobot"
@@ -170,6 +172,22 @@ def write_circle() -> None:
     np.savez_compressed("circle.npz", frame=frame, pixels=pixels.numpy())
 
 
+def write_guided() -> None:
+    """LeRobot's real-time chunking on the first default case, steered towards the second one's actions."""
+    rtc = RTCConfig(enabled=True, prefix_attention_schedule=RTCAttentionSchedule.EXP)
+    guided, case = oracle.Oracle(Path("default"), rtc_config=rtc), dict(np.load("default/cases/0.npz"))
+    statistics = load_file(next(Path("default").glob("*unnormalizer*.safetensors")))
+    prefix = np.load("default/cases/1.npz")["action"]
+    normalized = torch.from_numpy((prefix - statistics["action.mean"]) / statistics["action.std"])
+    answers = {
+        f"{delay}_of_{rows}": guided.predict(
+            case, prev_chunk_left_over=normalized[None, :rows], inference_delay=delay, execution_horizon=rows
+        )
+        for delay, rows in ((0, 4), (2, 6), (3, 10), (5, 3))
+    }
+    np.savez_compressed("guided.npz", prefix=prefix, **answers)
+
+
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir(parents=True)
@@ -179,6 +197,7 @@ def main() -> None:
     for seed, (name, variant) in enumerate(VARIANTS.items()):
         write_variant(name, variant, np.random.default_rng(seed))
     write_circle()
+    write_guided()
     for name in (WEIGHTS, "generation_config.json", "preprocessor_config.json"):
         (BACKBONE / name).unlink(missing_ok=True)
 

@@ -13,6 +13,8 @@ _LINK_M, _HORN_M = 0.036, 0.022
 _MODEL_RANGE_RAD = (0.4, 1.5)
 _SERVO_RANGE_RAD = (-0.6213, 1.491)
 
+_STILL = 1e-6
+
 
 def normalize_state(state: Floats, spec: PolicySpec) -> Floats:
     # In float64, because a joint that never moved in training has a scale of 5e-9.
@@ -33,6 +35,16 @@ def unnormalize_actions(actions: Floats, spec: PolicySpec) -> Floats:
         values[:, _MIRRORED] *= -1
         values[:, _GRIPPERS] = _to_unit(_from_unit(values[:, _GRIPPERS], _MODEL_RANGE_RAD), _SERVO_RANGE_RAD)
     return np.asarray(values * spec.action.scaling.scale + spec.action.scaling.offset, np.float32)
+
+
+def normalize_actions(actions: Floats, spec: PolicySpec) -> Floats:
+    """The inverse, without the padding. NaN for a joint that never moved in training, whose value says nothing."""
+    offset, scale = np.array(spec.action.scaling.offset), np.array(spec.action.scaling.scale)
+    values = (actions - offset) / np.where(np.abs(scale) > _STILL * np.maximum(np.abs(offset), 1), scale, np.nan)
+    if spec.joint_convention == "pi_aloha":
+        values[:, _MIRRORED] *= -1
+        values[:, _GRIPPERS] = _to_unit(_from_unit(values[:, _GRIPPERS], _SERVO_RANGE_RAD), _MODEL_RANGE_RAD)
+    return np.asarray(values, np.float32)
 
 
 def _from_unit(values: Array, span: tuple[float, float]) -> Array:

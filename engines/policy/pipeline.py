@@ -13,6 +13,7 @@ from taktd.engines.bundle.manifest import Role, Stage
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import InferenceError
 from taktd.engines.policy import joints
+from taktd.engines.policy.guidance import Guidance, Prefix
 from taktd.engines.policy.instruction import InstructionEncoder
 from taktd.engines.policy.noise import draw_noise
 from taktd.engines.policy.observation import RawObservation, View, check_numbers, check_observation
@@ -58,10 +59,13 @@ class Policy:
 
     # Overflow ends in the check for finite actions, with a better message than numpy's warning.
     @np.errstate(all="ignore")
-    def predict(self, raw: RawObservation, noise: Array | str | None = None) -> Prediction:
+    def predict(
+        self, raw: RawObservation, noise: Array | str | None = None, prefix: Prefix | None = None
+    ) -> Prediction:
         spec, laps = self.spec, _Laps()
         observation = check_observation(raw, spec)
         actions = draw_noise(spec, self._rng) if noise is None else check_numbers("noise", noise, spec.noise_shape)
+        guidance = None if prefix is None else Guidance(prefix, spec)
         tensors = {
             "token_ids": self._instructions.encode(observation.instruction),
             "state": joints.normalize_state(observation.state, spec)[None, None],
@@ -73,7 +77,10 @@ class Policy:
         self._run("encode", tensors, laps)
         for step in range(spec.solver.steps):
             tensors |= {"noisy_actions": actions[None], "step": np.array([step], np.int64)}
-            actions = actions + np.float32(spec.solver.step_size) * self._run("step", tensors, laps)["velocity"][0]
+            increment = np.float32(spec.solver.step_size) * self._run("step", tensors, laps)["velocity"][0]
+            if guidance is not None:
+                increment += guidance.correction(actions, increment, step)
+            actions = actions + increment
 
         actions = joints.unnormalize_actions(actions, spec)
         if not np.isfinite(actions).all():

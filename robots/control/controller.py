@@ -1,0 +1,251 @@
+"""Chunked control on the real clock, against a real daemon."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any
+
+import numpy as np
+
+from taktd.robots.client import Client
+from taktd.robots.control.binding import Binding
+from taktd.robots.control.command import Command, Hold
+from taktd.robots.control.latency import LatencyEstimate
+from taktd.robots.control.limits import Joint, Limits
+from taktd.robots.control.link import Link
+from taktd.robots.control.loop import ControlLoop, Request, Settings
+from taktd.robots.control.modes import DEFAULT_MODE, mode_named
+from taktd.robots.control.pacing import paced
+from taktd.robots.control.policy import PolicyFacts, check_positive
+from taktd.robots.control.record import Exchange, RunReport
+from taktd.robots.control.verdict import Verdict
+from taktd.robots.control.watch import Watch, finite_vector
+from taktd.robots.errors import TaktdError, failure
+from taktd.robots.observations import as_value, as_values, made_up_observation
+from taktd.robots.profiles import load_limits
+from taktd.robots.wire import Jpeg, Value, shown
+
+_log = logging.getLogger("taktd.control")
+
+# A warm-up and three samples; a slow model gets by with fewer.
+_PROBES, _PROBING_S = 4, 2.0
+
+
+class Controller:
+    """Gives a robot an action on every tick. It does not replace an emergency stop. docs/control.md is its manual.
+
+    Making one blocks: it checks the policy against the robot, and times a few requests.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        hz: float | None = None,
+        mode: str = DEFAULT_MODE,
+        *,
+        limits: Limits | str | PathLike[str] | None = None,
+        joints: Sequence[str] | None = None,
+        model: str | None = None,
+        horizon: int | None = None,
+        policy_hz: float | None = None,
+        action_space: str | None = None,
+        max_hold_s: float = 1.0,
+        auto_resume: bool = False,
+        max_age_s: float | None = 0.5,
+        frozen_after_s: float | None = 0.5,
+        allow_infeasible: bool = False,
+    ) -> None:
+        check_positive("max_hold_s", max_hold_s)
+        for name, seconds in (("max_age_s", max_age_s), ("frozen_after_s", frozen_after_s)):
+            if seconds is not None:
+                check_positive(name, seconds)
+        settings = Settings(mode_named(mode), horizon, max_hold_s, auto_resume=auto_resume, timeout_s=client.timeout_s)
+        robot = _robot_limits(limits, joints)
+        self._given_facts = policy_hz, action_space
+        description = client.describe_model(model)
+        binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz)
+        if joints is None and _is_urdf(limits) and (np.diff(binding.joints.columns) < 0).any():
+            order = f"the URDF lists the joints as {binding.joints.limits.listing}, and the policy in another order"
+            raise failure("invalid_argument", f"{order}. Say with joints= in which order your robot has them.")
+        self._loop = ControlLoop(binding, settings, LatencyEstimate())
+        _measure_latency(client, description, self._loop.latency)
+        if not (self.verdict.feasible or allow_infeasible):
+            raise failure("infeasible", str(self.verdict))
+        _log.info("%s", self.verdict)
+        self._watch = Watch(max_age_s, frozen_after_s)
+        self._new_model: dict[str, Any] | None = None
+        self._logged: tuple[str | None, bool] = None, False
+        self._closed = False
+        self._lock = threading.Lock()
+        self._link = Link(client, model)
+
+    @property
+    def hz(self) -> float:
+        return self._loop.binding.hz
+
+    @property
+    def joints(self) -> tuple[str, ...]:
+        """The order of `command.action`."""
+        return self._loop.binding.joints.names
+
+    @property
+    def latched(self) -> bool:
+        return self._loop.holds.latch is not None
+
+    @property
+    def verdict(self) -> Verdict:
+        """By the latest latency estimate."""
+        loop = self._loop
+        return Verdict.judge(loop.binding, loop.settings.mode, loop.horizon_rows, loop.latency.seconds)
+
+    def ticks(self, seconds: float = math.inf) -> Iterator[int]:
+        """Counts from 0 at the control rate, until the time is up or the controller is closed."""
+        for count in paced(self.hz, seconds):
+            if self._closed:
+                return
+            yield count
+
+    def step(
+        self, observation: Mapping[str, object] | None, *, captured_s: float | None = None, pose: object = None
+    ) -> Command:
+        """Call it once per tick; it never waits. An observation that cannot be used, or None, gives a hold.
+
+        `captured_s` is time.monotonic() when the oldest part of the observation was taken. `pose` is the joints'
+        positions, for a policy whose state does not hold them.
+        """
+        with self._lock:
+            if self._closed:
+                raise failure("closed", "the controller is closed; make a new one")
+            self._take_arrivals()
+            now_s = time.monotonic()
+            outgoing = self._observe(observation, now_s, captured_s, pose)
+            command = self._loop.command(now_s)
+            self._log_change(command)
+            if outgoing is not None:  # Last, because the thread that it wakes competes for the interpreter.
+                self._link.send(*outgoing, self._loop.binding.policy.fingerprint)
+            return command
+
+    def reset(self) -> None:
+        """Begin a new episode: no action from before is played. A latch stays."""
+        with self._lock:
+            self._loop.reset()
+            self._watch.reset()
+
+    def resume(self) -> None:
+        """Release the latch. Raises, and stays latched, if the daemon's new model does not fit this robot."""
+        with self._lock:
+            self._resume()
+
+    def report(self) -> RunReport:
+        with self._lock:
+            record = self._loop.record.snapshot()
+        return record.report()
+
+    def exchanges(self) -> list[Exchange]:
+        """The last 1,000 requests, with times from time.monotonic()."""
+        with self._lock:
+            return list(self._loop.record.exchanges)
+
+    def close(self) -> None:
+        """Returns promptly. The client stays open."""
+        self._closed = True
+        self._link.close()
+
+    def __enter__(self) -> "Controller":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take_arrivals(self) -> None:
+        for arrival in self._link.arrivals():
+            self._loop.receive(arrival.request_id, arrival.outcome, arrival.arrived_s)
+            if arrival.new_model is not None and self.latched:
+                self._new_model = arrival.new_model
+                if self._loop.settings.auto_resume:
+                    try:
+                        self._resume()
+                    except TaktdError as error:
+                        self._loop.holds.latch = Hold("model_changed", str(error))
+
+    def _observe(
+        self, observation: Mapping[str, object] | None, now_s: float, captured_s: float | None, pose: object
+    ) -> tuple[Request, dict[str, object]] | None:
+        binding = self._loop.binding
+        key = binding.policy.state_key
+        try:
+            values = as_values(observation)
+            state = finite_vector(key, values.get(key), binding.policy.state.size)
+            given = None if pose is None else finite_vector("pose", as_value("pose", pose), len(self.joints))
+            fault = self._watch.fault(values, now_s, captured_s)
+        except TaktdError as error:
+            fault = Hold("bad_observation", str(error))
+        if fault is not None:
+            self._loop.observe_fault(now_s, fault)
+            return None
+        request = self._loop.observe(now_s, binding.pose_in(state) if given is None else given, captured_s)
+        if request is None:
+            return None
+        # Cameras write the next frame into the same buffer, while the request is still being sent.
+        copies = {name: _copied(value) for name, value in values.items()}
+        return request, copies | {key: state[binding.joints.state_order]}
+
+    def _resume(self) -> None:
+        # Forgotten even if it is refused, so that the next resume() asks the daemon again.
+        description, self._new_model = self._new_model, None
+        if description is not None:
+            old = self._loop.binding
+            named = old.policy.action.names is not None
+            new = Binding(
+                PolicyFacts.read(description, *self._given_facts), old.joints.limits if named else None, old.hz
+            )
+            same_controls = all(
+                np.array_equal(getattr(old.joints, kind), getattr(new.joints, kind))
+                for kind in ("names", "is_velocity", "is_gripper")
+            )
+            if not same_controls:
+                raise failure(
+                    "incompatible_model", "the new model controls the joints differently; make a new Controller"
+                )
+            self._loop.bind(new)
+        self._loop.resume()
+
+    def _log_change(self, command: Command) -> None:
+        condition = command.reason, command.latched
+        if condition != self._logged and command.reason not in (None, "waiting"):
+            _log.warning("%s: %s", "latched until resume()" if command.latched else "holding", command.detail)
+        self._logged = condition
+
+
+def _robot_limits(limits: Limits | str | PathLike[str] | None, joints: Sequence[str] | None) -> Limits | None:
+    if isinstance(limits, str | PathLike):
+        limits = load_limits(limits)
+    if not isinstance(limits, Limits | None):
+        raise failure("invalid_argument", f"limits: expected Limits, a profile's name or a path; got {shown(limits)}")
+    if joints is None:
+        return limits
+    if isinstance(joints, str) or not all(isinstance(name, str) for name in joints):
+        raise failure("invalid_argument", f"joints: expected a list of names, got {shown(joints)}")
+    return Limits([Joint(name) for name in joints]) if limits is None else limits.select(joints)
+
+
+def _is_urdf(limits: object) -> bool:
+    """A URDF's order is an accident of its exporter: the SO-101's begins with the gripper."""
+    return isinstance(limits, str | PathLike) and fspath(limits).lower().endswith(".urdf")
+
+
+def _measure_latency(client: Client, description: Mapping[str, Any], latency: LatencyEstimate) -> None:
+    observation, began_s = made_up_observation(description["inputs"]), time.monotonic()
+    for probe in range(_PROBES):
+        if probe >= 2 and time.monotonic() - began_s > _PROBING_S:
+            break
+        sent_s = time.monotonic()
+        chunk = client.predict(observation, model=description["name"])
+        latency.add(time.monotonic() - sent_s, chunk.instance)
+
+
+def _copied(value: Value) -> object:
+    return value.data if isinstance(value, Jpeg) else value if isinstance(value, str) else value.copy()

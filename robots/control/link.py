@@ -1,0 +1,70 @@
+"""The thread that waits for the daemon, so that no tick has to."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from taktd.robots.chunk import Chunk
+from taktd.robots.client import Client
+from taktd.robots.control.loop import Request
+from taktd.robots.errors import TaktdError, failure
+
+_CLOSING_WAIT_S = 0.2
+
+_Job = tuple[Request, Mapping[str, object], str]
+
+
+@dataclass(frozen=True)
+class Arrival:
+    request_id: int
+    outcome: Chunk | TaktdError
+    arrived_s: float
+    new_model: dict[str, Any] | None
+    """The description of the model that answered, if it is not the expected one."""
+
+
+class Link:
+    def __init__(self, client: Client, model: str | None) -> None:
+        self._client, self._model = client, model
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._arrivals: deque[Arrival] = deque()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="taktd-link", daemon=True)
+        self._thread.start()
+
+    def send(self, request: Request, observation: Mapping[str, object], fingerprint: str) -> None:
+        self._jobs.put((request, observation, fingerprint))
+
+    def arrivals(self) -> Iterator[Arrival]:
+        while self._arrivals:
+            yield self._arrivals.popleft()
+
+    def close(self) -> None:
+        """A request under way is left to end by itself, or with the client."""
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join(_CLOSING_WAIT_S)
+
+    def _run(self) -> None:
+        while (job := self._jobs.get()) is not None and not self._closed:
+            if self._jobs.empty():  # Otherwise the loop has given this one up, and sent a newer one.
+                self._arrivals.append(self._exchange(*job))
+
+    def _exchange(self, request: Request, observation: Mapping[str, object], fingerprint: str) -> Arrival:
+        outcome: Chunk | TaktdError
+        new_model = None
+        try:
+            outcome = self._client.predict(
+                observation, model=self._model, prefix=request.prefix, delay_rows=request.delay_rows
+            )
+            if outcome.fingerprint != fingerprint:
+                new_model = self._client.describe_model(outcome.model)
+        except TaktdError as error:
+            outcome = error
+        except Exception as error:  # A bug must end in a hold with a reason, not in a silent thread.
+            outcome = failure("internal", f"unexpected {error!r} in the client")
+        return Arrival(request.id, outcome, time.monotonic(), new_model)
