@@ -1,11 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install test lint wheel-check
+.PHONY: install demo test lint wheel-check
 
 # Only what converting and serving need. Afterwards: . .venv/bin/activate
 install: $(VENV)/.installed
+
+# Where the simulator does not install, the demo replays a recording and says why.
+demo: $(VENV)/.installed
+	-$(MAKE) --no-print-directory $(VENV)/.installed-sim
+	$(BIN)/taktd demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest
@@ -21,9 +27,13 @@ wheel-check: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.installed-sim: $(VENV)/.installed
+	$(INSTALL) '.[sim]'
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev,sim]'
 	touch $@

@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.manifest import FORMAT_VERSION, Manifest, Precision, Stage, StoredCase, Tolerance, Variant
+from taktd.engines.bundle.manifest import (
+    FORMAT_VERSION,
+    AnswerSource,
+    Manifest,
+    Precision,
+    Stage,
+    StoredCase,
+    Tolerance,
+    Variant,
+)
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, write_manifest
 from taktd.engines.checkpoint.interface import Hints
@@ -74,7 +83,7 @@ def convert(
             kernels=trace_kernels(spec, stages, folder, cases[0]),
         )
         progress(f"Writing {destination}")
-        stored = _store_cases(folder, cases, from_lerobot=len(chosen.answered))
+        stored = _store_cases(folder, cases, len(chosen.answered), recipe.answers_from)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             kind="policy",
@@ -132,10 +141,10 @@ def _quantize(
     return quantized
 
 
-def _store_cases(folder: Path, cases: Sequence[Case], from_lerobot: int) -> list[StoredCase]:
+def _store_cases(folder: Path, cases: Sequence[Case], given: int, given_by: AnswerSource) -> list[StoredCase]:
     stored = []
     for index, case in enumerate(cases):
         file = f"cases/{index}.npz"
         write_case(folder / file, case)
-        stored.append(StoredCase(file=file, answers_from="lerobot" if index < from_lerobot else "float32_graph"))
+        stored.append(StoredCase(file=file, answers_from=given_by if index < given else "float32_graph"))
     return stored

@@ -11,10 +11,19 @@ pytest.register_assert_rewrite("support")
 
 from support import copy_checkpoint, edited_json, lerobot_case, make_bundle  # noqa: E402
 from taktd.robots import Client  # noqa: E402
+from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator  # noqa: E402
 from taktd.runtime.launch import launch_daemon  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    try:
+        require_simulator()
+    except SimulatorUnavailable as error:
+        (pytest.fail if os.environ.get("TAKTD_TESTS_NEED_SIMULATOR") else pytest.skip)(str(error))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ FORMAT_VERSION: Final = 1
 
 Precision = Literal["fp32", "int8"]
 Role = Literal["camera", "encode", "step"]
-AnswerSource = Literal["lerobot", "float32_graph"]
+AnswerSource = Literal["lerobot", "pytorch", "float32_graph"]
 
 
 class Stage(Section):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from taktd.engines.checkpoint.interface import Hints
 from taktd.engines.checkpoint.source import Source
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families import smolvla
+from taktd.engines.families import keypoint_flow, smolvla
 from taktd.engines.families.recipe import Recipe
 
-FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {"smolvla": smolvla.read}
+FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {"smolvla": smolvla.read, "keypoint_flow": keypoint_flow.read}
 
 
 def read_checkpoint(source: Source, hints: Hints) -> Recipe:

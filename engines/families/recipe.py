@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from taktd.engines.bundle.manifest import Role
+from taktd.engines.bundle.manifest import AnswerSource, Role
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.graph.builder import Graph
@@ -26,3 +26,5 @@ class Recipe:
     stages: list[StageRecipe]
     tensors: Tensors
     notes: list[str]
+    answers_from: AnswerSource = "lerobot"
+    """What wrote the answers in the cases that come with such a checkpoint."""

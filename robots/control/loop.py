@@ -22,7 +22,8 @@ from taktd.robots.wire import shown
 _SPARE_S = 0.15
 _RETRY_AFTER_S = 0.1
 _RAMP_S = 0.2
-_SOFT_GUIDED_ROWS = 8
+# Guided rows beyond the delay. More make seams smoother, and the policy slower to react; docs/simulation.md.
+_SOFT_GUIDED_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -197,8 +198,11 @@ class ControlLoop:
         ticks = binding.to_ticks(chunk.actions, flight.anchor)
         if self.settings.mode.asks == "when_empty":
             ticks = ticks[: binding.ticks_of_rows(self.horizon_rows)]
+        replaced = self._plan.queued[:1]
         if (skipped := self._plan.splice(ticks, flight.played)) is not None:
             self._played_at_origin, self._captured_s, self._at_seam = flight.played, flight.captured_s, True
+            if len(replaced):
+                self._sample("seam_jump_sigma", self._plan.queued[0] - replaced[0])
         return skipped
 
     def _move(self, governor: Governor, now_s: float) -> tuple[np.ndarray, np.ndarray]:
@@ -209,11 +213,14 @@ class ControlLoop:
         if before is not Break.NONE:
             governor.begin_ramp(self.binding.ticks_of_seconds(_RAMP_S))
         elif self._has_moved:
-            jump = (target - governor.last) * self._jump_weights
-            self.record.samples["seam_jump_sigma" if self._at_seam else "step_sigma"].append(math.sqrt(jump @ jump))
+            self._sample("seam_step_sigma" if self._at_seam else "step_sigma", target - governor.last)
         self.record.samples["observation_age_ms"].append(1e3 * (now_s - self._captured_s))
         self._has_moved, self._at_seam = True, False
         return governor.move(target, self._pose)
+
+    def _sample(self, figure: str, change: np.ndarray) -> None:
+        weighted = change * self._jump_weights
+        self.record.samples[figure].append(math.sqrt(weighted @ weighted))
 
     @property
     def _expected_wait_s(self) -> float:

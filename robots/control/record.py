@@ -61,7 +61,9 @@ class RunReport:
     observation_age_ms: Spread | None
     """At each action, the age of the newest observation behind it."""
     seam_jump_sigma: Spread | None
-    """From the last command to a new chunk's first target: RMS over the joints but grippers, in training's σ."""
+    """How far a splice moved the next target: RMS over the joints but grippers, in training's σ."""
+    seam_step_sigma: Spread | None
+    """From the last command to a new chunk's first target. It includes the motion that was planned anyway."""
     step_sigma: Spread | None
     """The same within a chunk, as a yardstick."""
     round_trip_ms: Spread | None

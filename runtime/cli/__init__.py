@@ -8,13 +8,15 @@ import typer
 
 from taktd.engines.errors import EngineError
 from taktd.robots import TaktdError
-from taktd.runtime.cli import bench, convert, health, inspect, serve, verify
+from taktd.robots.sim.graphics import SimulatorUnavailable
+from taktd.runtime.cli import bench, convert, demo, eval, health, inspect, serve, verify
 from taktd.runtime.cli.output import print_error
 from taktd.runtime.errors import StartupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (convert.convert, serve.serve, health.health, inspect.inspect, verify.verify, bench.bench):
+for _command in (demo.demo, convert.convert, serve.serve, health.health, inspect.inspect, verify.verify, bench.bench):
     app.command()(_command)
+app.command("eval")(eval.evaluate)
 
 
 def _show_version(wanted: bool) -> None:
@@ -38,6 +40,6 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # A serial console may not have σ.
     try:
         app(prog_name="taktd")
-    except (EngineError, StartupError, TaktdError) as error:
+    except (EngineError, SimulatorUnavailable, StartupError, TaktdError) as error:
         print_error(str(error))
         sys.exit(1)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from taktd.engines.builtin import SERVED_BY_DEFAULT
 from taktd.robots.wire import DEFAULT_ENDPOINT
 from taktd.runtime.cli.options import BackendName, BackendOption, ThreadsOption
 from taktd.runtime.errors import StartupError
@@ -14,8 +15,11 @@ from taktd.runtime.errors import StartupError
 
 def serve(
     bundles: Annotated[
-        list[str], typer.Argument(metavar="[NAME=]BUNDLE...", help="A model's name defaults to its folder's.")
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="[[NAME=]BUNDLE]...", help="NAME defaults to the folder's. Default: the built-in models."
+        ),
+    ] = None,
     bind: Annotated[str, typer.Option(metavar="URL", help="Where to listen: tcp:// or ipc://.")] = DEFAULT_ENDPOINT,
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
@@ -32,7 +36,10 @@ def serve(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("taktd").setLevel(logging.INFO)
     device = select_backend(backend.value, threads)
-    models = [ServedModel(name, open_bundle(folder), device) for name, folder in _named_folders(bundles).items()]
+    if not bundles:
+        logging.getLogger("taktd").info("no bundle was given: serving the built-in models, which are for the simulator")
+    folders = _named_folders(bundles or [str(folder) for folder in SERVED_BY_DEFAULT])
+    models = [ServedModel(name, open_bundle(folder), device) for name, folder in folders.items()]
     if not Server(models, bind, insecure=insecure).run():
         # Python's own shutdown would free the model under the thread that is still running it.
         os._exit(0)

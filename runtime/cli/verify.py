@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _SOURCES = {
     "lerobot": "LeRobot's answers",
+    "pytorch": "the training script's answers",
     "float32_graph": "taktd's own float32 graph",
     "cases": "the answers in the cases",
     "reference": "the reference bundle",

@@ -1,0 +1,9 @@
+"""The models that ship with taktd, as ordinary bundles. CARD.md says what they are and are not."""
+
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent
+
+SIM_POLICY = {"fp32": _FOLDER / "sim-policy", "int8": _FOLDER / "sim-policy-int8"}
+"""By precision."""
+SERVED_BY_DEFAULT = [SIM_POLICY["fp32"]]

@@ -1,0 +1,119 @@
+"""taktd eval"""
+
+import importlib.util
+import os
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from taktd.engines.builtin import SIM_POLICY
+from taktd.robots.control.modes import DEFAULT_MODE
+from taktd.robots.sim.tasks import EPISODE_TICKS, HZ
+from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table, progress
+from taktd.runtime.errors import StartupError
+from taktd.runtime.evaluation.cells import CONTROLS, EVALUATED_MODES, FIRST_TRAINING_SEED, SCENES
+
+if TYPE_CHECKING:
+    from taktd.runtime.evaluation.cells import Result
+
+_MAX_EPISODES = 100_000
+_MAX_HORIZON_ROWS = 10_000
+_MAX_DEFAULT_JOBS = 4
+
+
+def evaluate(
+    bundles: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[BUNDLE]...", help="For the simulator. Default: the built-in policy."),
+    ] = None,
+    episodes: Annotated[int, typer.Option(min=1, max=_MAX_EPISODES, help="Per cell, over the four tasks.")] = 40,
+    mode: Annotated[str, typer.Option(metavar="M,...", help=f"{', '.join(EVALUATED_MODES)}, or all.")] = DEFAULT_MODE,
+    delay_ticks: Annotated[str, typer.Option(metavar="D,...", help=f"How late each chunk is, at {HZ} Hz.")] = "0",
+    horizon: Annotated[
+        str | None, typer.Option(metavar="ROWS,...", help="Rows played between observations. Default: the bundle's.")
+    ] = None,
+    precision: Annotated[
+        str | None, typer.Option(metavar="P,...", help=f"Of the built-in policy: {', '.join(SIM_POLICY)}.")
+    ] = None,
+    scene: Annotated[str, typer.Option(metavar="S,...", help="static, or disturbed: the object is moved.")] = "static",
+    control: Annotated[str, typer.Option(metavar="C,...", help=f"{', '.join(CONTROLS)}.")] = "none",
+    seed: Annotated[int, typer.Option(min=0, max=FIRST_TRAINING_SEED - _MAX_EPISODES, help="The first episode's.")] = 0,
+    jobs: Annotated[int | None, typer.Option(min=1, max=64, help="Simulator processes. They change no result.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the table: .png, .svg or .pdf.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure closed-loop success on the simulator. Give several values, with commas, for a sweep."""
+    from taktd.runtime.evaluation.sweep import Sweep
+
+    if bundles and precision:
+        raise typer.BadParameter("a bundle has its own; give one BUNDLE for each", param_hint="--precision")
+    sweep = Sweep(
+        bundles=bundles or [SIM_POLICY[name] for name in _names(precision or "fp32", SIM_POLICY, "--precision")],
+        scenes=_names(scene, SCENES, "--scene"),
+        controls=_names(control, CONTROLS, "--control"),
+        modes=_names(mode, EVALUATED_MODES, "--mode"),
+        horizons=[] if horizon is None else _numbers(horizon, range(1, _MAX_HORIZON_ROWS + 1), "--horizon"),
+        delays_ticks=_numbers(delay_ticks, range(EPISODE_TICKS), "--delay-ticks"),
+        seeds=range(seed, seed + episodes),
+    )
+    if plot is not None:
+        _check_plot(plot)
+    with progress() as announce:
+        results = sweep.run(jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS), announce)
+    if as_json:
+        totals = {key: sum(getattr(result, key) for result in results) for key in ("episodes", "successes")}
+        cells = [row.pop("cell") | row for row in map(asdict, results)]
+        print_json(totals | {"simulated": True, "seed": seed, "cells": cells})
+    else:
+        _print_results(results)
+    if plot is not None:
+        from taktd.runtime.evaluation.plot import plot_sweep
+
+        plot_sweep(results, plot)
+
+
+def _names(text: str, known: Collection[str], flag: str) -> list[str]:
+    names = list(known) if text == "all" else list(dict.fromkeys(part.strip() for part in text.split(",")))
+    if unknown := [name for name in names if name not in known]:
+        raise typer.BadParameter(f"expected {', '.join(known)} or all; got {unknown[0]!r}", param_hint=flag)
+    return names
+
+
+def _numbers(text: str, allowed: range, flag: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and len(part) < 10 and int(part) in allowed for part in parts):
+        raise typer.BadParameter(
+            f"expected whole numbers from {allowed[0]} to {allowed[-1]}; got {text!r}", param_hint=flag
+        )
+    return sorted(set(map(int, parts)))
+
+
+def _check_plot(path: Path) -> None:
+    """Before the sweep, which may take an hour."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise typer.BadParameter(
+            f"expected a .png, .svg or .pdf file in a writable folder; got {path}", param_hint="--plot"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise StartupError("--plot needs matplotlib. In taktd's folder, run: pip install '.[sim]'")
+
+
+def _print_results(results: "list[Result]") -> None:
+    conditions = ["model", "precision", "scene", "control", "mode", "horizon", "delay"]
+    rows = (
+        [
+            *map(str, asdict(result.cell).values()),
+            f"{result.successes}/{result.episodes}",
+            "{:.1%} to {:.1%}".format(*result.wilson_95),
+            figure(result.mean_ticks, ".0f"),
+            figure(result.seam_jump_sigma, ".2f"),
+        ]
+        for result in results
+    )
+    print_table([*conditions, "successes", "95% interval", "ticks", "seam σ"], rows, text_columns=5)
+    print_line(
+        f"\nSimulated. An episode has {EPISODE_TICKS} ticks at {HZ} Hz. These are not Meta-World benchmark scores."
+    )

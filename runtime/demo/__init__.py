@@ -1,0 +1,1 @@
+"""The demo: a daemon, the real client and controller, and a robot that is simulated or recorded."""

@@ -1,0 +1,1 @@
+"""Closed-loop success on the simulator, through a real daemon, in simulated time."""

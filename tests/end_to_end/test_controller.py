@@ -1,0 +1,225 @@
+"""The controller on the real clock, against real daemons. Nothing here depends on how fast the machine is."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from support import (
+    INPUT_STATISTICS,
+    OUTPUT_STATISTICS,
+    STATE,
+    TOP,
+    WRIST,
+    copy_checkpoint,
+    edited_tensors,
+    make_bundle,
+    wait_until,
+)
+from taktd.robots import Client, Controller, Joint, Limits, RequestError
+from taktd.runtime.demo.run import DelayedClient
+from taktd.runtime.launch import launch_daemon
+
+JOINTS = ["pan", "lift", "elbow", "flex", "roll", "grip"]
+KNOWN = {"policy_hz": 30, "action_space": "absolute"}
+PATIENT = {"max_hold_s": 30, "frozen_after_s": None, "allow_infeasible": True}
+
+
+def constant_bundle(folder, row, space="absolute"):
+    """A real policy whose actions have no spread, so that it always gives `row`."""
+    checkpoint = copy_checkpoint("default", folder / "checkpoint")
+    with edited_tensors(checkpoint / OUTPUT_STATISTICS) as statistics:
+        for name, values in {"mean": row, "std": [0] * 6, "min": [-900] * 6, "max": [900] * 6}.items():
+            statistics[f"action.{name}"] = np.array(values, np.float32)
+    return str(make_bundle(checkpoint, joints=JOINTS, fps=30, action_space=space).folder)
+
+
+@pytest.fixture(scope="module")
+def counting_bundle(tmp_path_factory):
+    return constant_bundle(tmp_path_factory.mktemp("counting"), [1, 2, 3, 4, 5, 6])
+
+
+@pytest.fixture(scope="module")
+def counting(counting_bundle):
+    with launch_daemon([counting_bundle]) as daemon:
+        yield daemon.endpoint
+
+
+@pytest.fixture
+def at_zero(observation):
+    return observation | {STATE: np.zeros(6)}
+
+
+def step_until(controller, observation, condition):
+    for _ in controller.ticks(seconds=60):
+        if condition(command := controller.step(observation)):
+            return command
+    raise AssertionError(f"the condition never held: {command}")
+
+
+def is_moving(command):
+    return not command.holding
+
+
+class Listening(Client):
+    """Waits to be let through, and keeps what it was then asked to send."""
+
+    def __init__(self, endpoint):
+        super().__init__(endpoint, 60)
+        self.gate, self.sent = threading.Event(), []
+        self.gate.set()
+
+    def predict(self, observation, **options):
+        assert self.gate.wait(60)
+        self.sent.append(observation)
+        return super().predict(observation, **options)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "ensemble", "rtc"])
+def test_f2_the_robots_order_goes_both_ways_in_every_mode(counting, observation, mode):
+    order = ["grip", *JOINTS[:5]]
+    observation |= {STATE: [16, 11, 12, 13, 14, 15]}
+    with Listening(counting) as client, Controller(client, mode=mode, joints=order, **PATIENT) as controller:
+        assert controller.step(observation).action.tolist() == [16, 11, 12, 13, 14, 15]
+        assert step_until(controller, observation, is_moving).action.tolist() == [6, 1, 2, 3, 4, 5]
+        step_until(controller, observation, lambda _: len(controller.exchanges()) > 3)
+        assert client.sent[-1][STATE].tolist() == [11, 12, 13, 14, 15, 16]
+        assert controller.report().requests.keys() <= {"used", "expired"}
+
+
+def test_step_does_not_wait_and_the_frame_is_sent_as_it_was(counting, at_zero):
+    original = at_zero[TOP].copy()
+    with Listening(counting) as client, Controller(client, **PATIENT) as controller:
+        client.gate.clear()
+        assert [controller.step(at_zero).reason for _ in range(3)] == ["waiting"] * 3
+        at_zero[TOP][:] = 0
+        client.gate.set()
+        step_until(controller, at_zero, is_moving)
+        np.testing.assert_array_equal(
+            next(sent for sent in client.sent if sent["task"] == at_zero["task"])[TOP], original
+        )
+
+
+def test_f18_a_killed_daemon_gives_a_hold_and_a_restarted_one_waits_for_resume(counting_bundle, at_zero):
+    with launch_daemon([counting_bundle]) as first, Client(first.endpoint, 60) as client:
+        controller = Controller(client, frozen_after_s=None, allow_infeasible=True)
+        step_until(controller, at_zero, is_moving)
+        first.process.send_signal(signal.SIGKILL)
+        assert step_until(controller, at_zero, lambda command: command.latched).action.tolist() == [1, 2, 3, 4, 5, 6]
+        with launch_daemon([counting_bundle], bind=first.endpoint), controller:
+            assert all(controller.step(at_zero).latched for _ in controller.ticks(seconds=0.5))
+            controller.resume()
+            assert not step_until(controller, at_zero, is_moving).latched
+
+
+@pytest.mark.parametrize("space", ["absolute", "velocity"])
+def test_another_model_latches_and_resume_takes_it_only_if_it_fits(counting_bundle, at_zero, tmp_path, space):
+    other = constant_bundle(tmp_path, [-1] * 6, space)
+    with launch_daemon([counting_bundle]) as daemon:
+        client = Client(daemon.endpoint, 60)
+        controller = Controller(client, **PATIENT)
+    with launch_daemon([other], bind=daemon.endpoint), client, controller:
+        command = step_until(controller, at_zero, lambda command: command.latched or command.action.any())
+        assert (command.reason, command.action.any()) == ("model_changed", False)
+        if space == "velocity":
+            with pytest.raises(RequestError, match="controls the joints differently"):
+                controller.resume()
+            assert controller.latched
+        else:
+            controller.resume()
+            step_until(controller, at_zero, lambda command: (command.action == -1).all())
+
+
+def test_f11_preflight_refuses_a_mode_that_cannot_keep_up(counting):
+    with DelayedClient(counting, delay_s=0.2) as client:
+        with pytest.raises(RequestError, match=r"not feasible.*hz=.*mode='sync'") as caught:
+            Controller(client, mode="async")
+        assert caught.value.code == "infeasible"
+        with Controller(client, mode="sync") as controller:
+            assert controller.verdict.feasible
+            assert controller.verdict.latency_ms >= 200
+
+
+def test_f13_a_model_that_gives_nan_is_a_reported_fault(checkpoint, observation, caplog):
+    with edited_tensors(checkpoint / INPUT_STATISTICS) as statistics:
+        statistics[f"{STATE}.std"].fill(0)
+    overflowing = observation | {STATE: [3e38] * 6}
+    with (
+        launch_daemon([str(make_bundle(checkpoint).folder)]) as daemon,
+        Client(daemon.endpoint, 60) as client,
+        Controller(client, **KNOWN, **PATIENT) as controller,
+    ):
+        step_until(controller, observation, is_moving)
+        command = step_until(controller, overflowing, lambda command: command.reason == "model_fault")
+    assert np.isfinite(command.action).all()
+    assert command.action.all()
+    assert "NaN" in command.detail
+    assert command.detail in caplog.text
+
+
+def test_bad_observations_give_holds_that_say_why(counting, at_zero):
+    without_wrist = {name: value for name, value in at_zero.items() if name != WRIST}
+    with Client(counting, 60) as client, Controller(client, max_hold_s=30, allow_infeasible=True) as controller:
+        with pytest.raises(RequestError, match="no position to hold yet"):
+            controller.step(None)
+        controller.step(at_zero)
+        for bad, phrase in [(None, "dict"), (at_zero | {STATE: [np.nan] * 6}, "NaN"), (at_zero | {TOP: None}, "None")]:
+            command = controller.step(bad)
+            assert (command.reason, phrase in command.detail) == ("bad_observation", True)
+        assert controller.step(at_zero, captured_s=0.0).reason == "stale_observation"
+        assert TOP in step_until(controller, at_zero, lambda command: command.reason == "frozen_camera").detail
+    with Client(counting, 60) as client, Controller(client, **PATIENT) as controller:
+        assert WRIST in step_until(controller, without_wrist, lambda command: command.reason == "refused").detail
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({"hz": 30}, "control rate is unknown.*--fps"),
+        ({"policy_hz": 30}, "action space is unknown.*--action-space"),
+        (KNOWN | {"limits": "so101"}, "joints have no names"),
+        (KNOWN | {"mode": "fast"}, "sync, async, ensemble, rtc"),
+        (KNOWN | {"hz": 0}, "hz: expected a finite number above 0"),
+        (KNOWN | {"horizon": 11}, "1 to the chunk's 10 rows"),
+        (KNOWN | {"joints": "pan"}, "list of names"),
+        (KNOWN | {"limits": 5}, "expected Limits"),
+        (KNOWN | {"model": "leg"}, "expected one of 'arm'"),
+    ],
+)
+def test_what_is_unknown_or_wrong_is_refused_before_any_motion(client, options, phrase):
+    with pytest.raises(RequestError, match=phrase):
+        Controller(client, **options)
+
+
+def test_the_bundles_facts_cannot_be_contradicted(counting):
+    with Client(counting) as client, pytest.raises(RequestError, match="action space is 'absolute'"):
+        Controller(client, action_space="velocity")
+
+
+def test_a_urdfs_limits_apply_and_its_order_is_not_trusted(counting, at_zero, tmp_path):
+    urdf = tmp_path / "arm.urdf"
+    joint = '<joint name="{}" type="revolute"><limit lower="-300" upper="300" velocity="15"/></joint>'
+    urdf.write_text(f"<robot>{''.join(map(joint.format, reversed(JOINTS)))}</robot>")
+    with Client(counting, 60) as client:
+        with pytest.raises(RequestError, match="joints="):
+            Controller(client, limits=urdf)
+        with Controller(client, limits=urdf, joints=JOINTS, **PATIENT) as controller:
+            assert step_until(controller, at_zero, is_moving).action.tolist() == [0.5] * 6
+
+
+def test_a_pose_can_be_given_beside_the_state(counting, at_zero):
+    limits = Limits([Joint(name, max_speed=30) for name in JOINTS])
+    with Client(counting, 60) as client, Controller(client, limits=limits, **PATIENT) as controller:
+        assert controller.step(at_zero, pose=[50] * 6).action.tolist() == [50] * 6
+        assert step_until(controller, at_zero, is_moving).action.tolist() == [49] * 6
+
+
+def test_closing_ends_the_ticks_and_the_thread(counting, at_zero):
+    with Client(counting, 60) as client:
+        controller = Controller(client, **PATIENT)
+        assert [controller.close() for _ in controller.ticks()] == [None]
+        wait_until(lambda: "taktd-link" not in [thread.name for thread in threading.enumerate()])
+        with pytest.raises(RequestError, match="closed"):
+            controller.step(at_zero)
+        assert client.health()["status"] == "ok"
