@@ -31,7 +31,7 @@ from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.quantize.calibration import calibrate
 from taktd.engines.quantize.int8 import quantize_graph
 from taktd.engines.verify.cases import Case, write_case
-from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, answered_by, compare
+from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, compare, completed_by
 from taktd.engines.verify.selection import Selection, select_cases
 
 
@@ -121,8 +121,8 @@ def _answer_cases(
                 f"the float32 graph does not give the answers in --cases: {'; '.join(report.failures)}. "
                 "They must come from this checkpoint, run in float32 with the noise that each case holds."
             )
-    unanswered = announced(chosen.unanswered, "Answering in float32", progress)
-    return chosen.answered + [answered_by(policy, case) for case in unanswered]
+    cases = announced(chosen.answered + chosen.unanswered, "Answering in float32", progress)
+    return [completed_by(policy, case) for case in cases]
 
 
 def _quantize(

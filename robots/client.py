@@ -33,12 +33,17 @@ class Client:
     ) -> None:
         if jpeg_quality is not None and jpeg_quality not in range(1, 101):
             raise failure("invalid_argument", f"jpeg_quality: expected 1 to 100, got {jpeg_quality!r}")
+        if not isinstance(endpoint, str):
+            raise failure(
+                "invalid_argument", f"endpoint: expected text such as {DEFAULT_ENDPOINT}, got {shown(endpoint)}"
+            )
         self.endpoint = endpoint
         self.timeout_s = _checked_timeout(timeout_s)
         self._jpeg_quality = jpeg_quality
         self._context: zmq.Context[Any] = zmq.Context()
         self._connection: Connection | None = None
         self._description: dict[str, Any] | None = None
+        self._has_answered = False
         self._logged_warnings: tuple[str, ...] = ()
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
@@ -145,7 +150,7 @@ class Client:
         request.header["id"] = request_id = next(self._ids)
         frames = request.encode()
         if self._connection is None:
-            self._connection = Connection(self._context, self.endpoint, self._closed)
+            self._connection = Connection(self._context, self.endpoint, self._closed, self._has_answered)
         try:
             reply = self._connection.exchange(frames, request_id, deadline_s)
         except BaseException:
@@ -157,6 +162,7 @@ class Client:
 
     def _disconnect(self) -> None:
         if self._connection is not None:
+            self._has_answered = self._connection.answered
             self._connection.close()
         self._connection = self._description = None
 

@@ -16,10 +16,12 @@ _WAIT_SLICE_S = 0.1
 
 
 class Connection:
-    def __init__(self, context: "zmq.Context[Any]", endpoint: str, cancelled: threading.Event) -> None:
+    def __init__(self, context: "zmq.Context[Any]", endpoint: str, cancelled: threading.Event, known: bool) -> None:
+        """`known`: a daemon has answered at this endpoint before, so silence does not mean another protocol."""
         self._endpoint = endpoint
         self._cancelled = cancelled
-        self._connected = self._lost = self._answered = False
+        self._connected = self._lost = False
+        self.answered = known
         self._socket = context.socket(zmq.DEALER)
         # Without lingering, closing drops what is unsent: a stale observation is never delivered later.
         self._socket.linger = 0
@@ -78,16 +80,17 @@ class Connection:
             reply = Message.decode(frames[1:] if frames[0] == b"" else frames)
         except TaktdError as error:
             raise type(error)(f"{self._endpoint} did not answer as a taktd daemon: {error}", error.code) from error
-        self._answered = True
+        self.answered = True
         return reply
 
     def _explain_loss(self) -> TaktdError:
-        if self._answered:
+        if self.answered:
             return failure("connection_lost", f"the daemon at {self._endpoint} went away during the request")
         return self._foreign("it closed the connection")
 
     def _explain_silence(self) -> TaktdError:
-        if self._answered:
+        self.is_lost()  # Takes in the events.
+        if self.answered and self._connected:
             hint = "Allow more with timeout_s; `taktd health` shows how long the model takes."
             return failure("timeout", f"timed out waiting for the daemon at {self._endpoint}. {hint}")
         if self._connected:

@@ -41,6 +41,8 @@ def _decode(name: str, jpeg: Jpeg, limit_bytes: int) -> NDArray[np.uint8]:
             if 3 * image.width * image.height > limit_bytes:
                 size = f"{image.height}x{image.width} pixels"
                 raise failure("too_large", f"{shown(name)}: expected at most {limit_bytes} bytes decoded, got {size}")
+            if image.mode == "L":
+                raise failure("invalid_observation", f"{shown(name)}: expected a colour JPEG, got a greyscale one")
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, SyntaxError, ValueError) as cause:
         came = f"{len(jpeg.data)} bytes that do not decode ({cause})"

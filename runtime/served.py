@@ -8,7 +8,7 @@ from typing import Any
 
 from taktd.engines.backends.base import Backend
 from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import Bundle
+from taktd.engines.bundle.store import Bundle, MappedFiles
 from taktd.engines.errors import InferenceError, InputError
 from taktd.engines.model import Model
 from taktd.engines.verify.compare import Report
@@ -39,6 +39,7 @@ class ServedModel:
 
     def load(self) -> None:
         _log.info("%s: loading %s", self.name, self._bundle.folder)
+        self._files = MappedFiles(self._bundle)
         model = Model.load(self._bundle, self._backend)
         _log.info("%s: replaying %d reference cases", self.name, len(self._bundle.manifest.cases))
         self._verification = model.prove()
@@ -94,7 +95,9 @@ class ServedModel:
             raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
         observation = decode_jpegs(request.observation)
         decoded_s = time.perf_counter()
+        self._files.check_unchanged()
         prediction = self._model.policy.predict(observation, request.noise, request.prefix)
+        self._files.check_unchanged()
         engine_ms = 1e3 * (time.perf_counter() - decoded_s)
         with self._lock:
             self._answered += 1

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from taktd.engines.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, Variant
 from taktd.engines.documents import parse, read_json
-from taktd.engines.errors import BundleError, listing
+from taktd.engines.errors import BundleError, InferenceError, listing
 
 MANIFEST_NAME = "manifest.json"
 _REPAIR = "Copy the bundle again, or run `taktd convert` again."
@@ -54,6 +54,28 @@ class Bundle:
                 raise BundleError(f"{path} is damaged: {found.size_bytes} bytes, not {expected.size_bytes}. {_REPAIR}")
             if found.sha256 != expected.sha256:
                 raise BundleError(f"{path} is damaged: its SHA-256 differs from the manifest's. {_REPAIR}")
+
+
+class MappedFiles:
+    """Weights stay mapped into memory, so a file that is written over changes a running model."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        """Make it before checking the files, so that no change falls between the two."""
+        self._marks = {path: _mark(path) for path in (bundle.folder.resolve() / name for name in bundle.manifest.files)}
+
+    def check_unchanged(self) -> None:
+        for path, mark in self._marks.items():
+            # A file that was deleted or renamed over lives on unchanged for as long as it is mapped.
+            if (now := _mark(path)) and mark and now[0] == mark[0] and now != mark:
+                raise InferenceError(f"{path} was written over while it was being served. Restart the daemon.")
+
+
+def _mark(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def open_bundle(folder: Path) -> Bundle:
@@ -105,7 +127,12 @@ def _check_destination(destination: Path, replace: bool) -> None:
     if not replace:
         raise BundleError(f"{destination} already holds a bundle. Choose another name, or replace it with --force.")
     # Anything that the manifest does not list is the user's, and replacing the folder would delete it.
-    listed = {MANIFEST_NAME, *open_bundle(destination).manifest.files}
+    try:
+        listed = {MANIFEST_NAME, *open_bundle(destination).manifest.files}
+    except BundleError as cause:
+        raise BundleError(
+            f"{cause}. So --force cannot tell which files are the bundle's: delete the folder."
+        ) from cause
     present = (path.relative_to(destination).as_posix() for path in destination.rglob("*") if path.is_file())
     if foreign := sorted(set(present) - listed):
         raise BundleError(f"{destination} also holds {listing(foreign)}. Move those out, or choose another name.")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, Field, PositiveFloat
 
 from taktd.engines.bundle.policy_spec import ActionSpace, ImageSize
 from taktd.engines.checkpoint.source import Source
@@ -23,7 +23,7 @@ class _DatasetFeature(BaseModel):
 class DatasetInfo(BaseModel):
     """meta/info.json of a LeRobot dataset, versions 2 and 3."""
 
-    fps: PositiveFloat
+    fps: PositiveFloat = Field(allow_inf_nan=False)
     features: dict[str, _DatasetFeature]
 
     def width(self, feature: str) -> int | None:

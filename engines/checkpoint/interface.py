@@ -49,8 +49,15 @@ class Interface:
 
     def rename(self) -> dict[str, str]:
         """The user's names come first, so that they are the ones that messages show."""
-        added = {sent: self._input_named(target, "--rename") for sent, target in self._hints.rename.items()}
-        return added | {sent: target for sent, target in self._trained_rename.items() if sent not in added}
+        known = {*self._config.input_features, *self._trained_rename}
+        added = {
+            IMAGE_PREFIX + sent if IMAGE_PREFIX + sent in known else sent: self._input_named(target, "--rename")
+            for sent, target in self._hints.rename.items()
+        }
+        rename = added | {sent: target for sent, target in self._trained_rename.items() if sent not in added}
+        if cut_off := [name for name in self._config.input_features if name in added and name not in rename.values()]:
+            raise CheckpointError(f"--rename leaves no name for the model's {listing(cut_off)}; give it one too")
+        return rename
 
     def cameras(self, features: Mapping[str, Feature]) -> list[Camera]:
         """A camera is required if training had it. A fine-tune's config also lists its base model's cameras."""
@@ -60,6 +67,8 @@ class Interface:
         trained = {self._renamed(name) for name in (*self._inputs.table, *in_dataset)} & set(features)
         # With no statistics and no dataset to tell, the rename map alone cannot show that a camera was absent.
         trained = trained | set(self._trained_rename.values()) if trained else real
+        if self._config.pretrained_path is None:  # No base model, so its statistics are lost rather than never made.
+            trained |= {name for name in real if self._inputs.modes.get(name, "IDENTITY") != "IDENTITY"}
         optional = {self._input_named(name, "--optional-camera") for name in self._hints.optional_cameras}
         if unseen := sorted(real - trained):
             self.notes.append(f"Training did not use {listing(unseen)}, so a robot may leave it out.")
@@ -93,7 +102,7 @@ class Interface:
         names = in_dataset if self._hints.joints is None else list(self._hints.joints)
         if names is not None and not (len(set(names)) == len(names) == size and all(names)):
             raise CheckpointError(f"--joints needs {size} different names, in the action's order; got {listing(names)}")
-        if names and in_dataset and names != in_dataset and set(names) == set(in_dataset):
+        if names and in_dataset and _is_reordered(names, in_dataset):
             raise CheckpointError(f"--joints names the action's columns, which training ordered {listing(in_dataset)}")
         fps = self._hints.fps or (self._dataset.fps if self._dataset else None)
         space = self._hints.action_space or (action_space_of(in_dataset) if in_dataset else None)
@@ -159,3 +168,9 @@ class Interface:
             if candidate in self._config.input_features:
                 return candidate
         raise CheckpointError(f"{flag}: the model has no input {name!r}, only {listing(self._config.input_features)}")
+
+
+def _is_reordered(names: Sequence[str], in_dataset: Sequence[str]) -> bool:
+    """Whether any name is that of another column, with or without `.pos`."""
+    given, trained = ([name.removesuffix(".pos") for name in group] for group in (names, in_dataset))
+    return any(name != column and name in trained for name, column in zip(given, trained, strict=True))

@@ -18,6 +18,8 @@ class Source:
         self.folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         self._repo_type = repo_type
         self._revision = revision
+        if Path(name).expanduser().is_file():
+            raise CheckpointError(f"{name} is a file. Give the folder that holds it.")
         if self.folder is None and not _REPOSITORY_ID.fullmatch(name):
             raise CheckpointError(f"{name} is neither a folder nor a Hugging Face id (owner/name)")
 

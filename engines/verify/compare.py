@@ -99,6 +99,13 @@ def answered_by(reference: Policy, case: Case) -> Case:
     return replace(case, actions=prediction.actions, latents=prediction.latents)
 
 
+def completed_by(reference: Policy, case: Case) -> Case:
+    """The case with the reference's answers where it has none. Without latents, drift would go unchecked."""
+    if not case.is_answered:
+        return answered_by(reference, case)
+    return case if case.latents is not None else replace(case, latents=_predict(reference, case).latents)
+
+
 def joint_sigma(action: Action) -> tuple[Array, str]:
     """Each joint's standard deviation in training, and what stood in for it if the checkpoint has none."""
     if "std" in action.statistics:

@@ -11,7 +11,7 @@ from taktd.engines.errors import BundleError
 from taktd.engines.model import Model
 from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.verify.cases import Case, case_files, read_case
-from taktd.engines.verify.compare import Report, answered_by
+from taktd.engines.verify.compare import Report, completed_by
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ def verify_bundle(
     def answered_cases() -> Iterator[Case]:
         for index, path in enumerate(announced(paths, "Verifying", progress)):
             case = read_case(path)
-            if judge is not None and not case.is_answered:
-                sources.add("reference")
-                yield answered_by(judge.policy, case)
-            else:
+            if case.is_answered:
                 sources.add("cases" if cases else bundle.manifest.cases[index].answers_from)
-                yield case
+            completed = completed_by(judge.policy, case) if judge else case
+            if completed is not case:
+                sources.add("reference")
+            yield completed
 
     report = model.verify(answered_cases())
     return Verification(report, model.variant.tolerance, sorted(sources))

@@ -46,6 +46,8 @@ def select_cases(
     answered = [case for case in given if case.is_answered]
     unanswered = [case for case in given if not case.is_answered]
     notes, pool = [], []
+    if cases and (count := len(case_files(cases))) > len(given):
+        notes.append(f"Checked and stored {len(given)} of the {count} cases. `taktd verify --cases` checks them all.")
     if calibration and not calibrates:
         notes.append("--calibration was not used: fp32 needs none.")
     elif calibration:

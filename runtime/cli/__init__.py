@@ -1,5 +1,6 @@
 """The `taktd` command. Each subcommand imports its heavy modules itself, so that `taktd health` starts quickly."""
 
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -38,6 +39,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # A serial console may not have σ.
+    # Unwinding removes a half-written bundle, and stops a daemon that the command has started.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="taktd")
     except (EngineError, SimulatorUnavailable, StartupError, TaktdError) as error:

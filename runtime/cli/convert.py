@@ -2,8 +2,6 @@
 
 import math
 import shlex
-import signal
-import sys
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -84,8 +82,6 @@ def convert(
     )
     limits = _tolerance(precision, _pairs(tolerance, "--tolerance"))
     options = conversion.ConvertOptions(precision.value, calibration, cases, limits, force, hints)
-    # Unwinding removes the gigabytes of a half-written bundle.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with progress() as announce:
         written, report = conversion.convert(source, bundle, options, announce)
 

@@ -54,6 +54,8 @@ def verify(
         print_table(["joint", "σ (units)", "max error (units)", "RMS (units)", "max error (σ)", "RMS (σ)"], rows)
         print_line(f"\nσ is {report.sigma_from}.")
         print_line(describe_errors(report, result.answers_from))
+        if reference and "reference" not in result.answers_from:
+            print_line("--reference was not used: every case has its own answer.")
         print_line(
             f"Limits: largest {limits.action_max_sigma:g} σ, RMS {limits.action_rms_sigma:g} σ, "
             f"latent drift {limits.latent_drift:g}."

@@ -1,13 +1,15 @@
 """A daemon that is starting, busy, slow, killed or restarted."""
 
+import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from support import assert_refused, edited_json, lerobot_case, taktd, wait_until
-from taktd.robots import Client, UnavailableError
+from support import assert_lerobots_actions, assert_refused, edited_json, lerobot_case, taktd, wait_until
+from taktd.robots import Client, ModelError, UnavailableError
 from taktd.runtime.launch import launch_daemon
 
 
@@ -81,3 +83,28 @@ def test_f5_a_bundle_that_fails_verification_is_never_ready(bundle):
 def test_a_damaged_bundle_is_refused_by_file_name(bundle):
     (bundle / "fp32/prefix.weights").write_bytes(b"")
     assert_refused(taktd("serve", bundle, "--bind", "tcp://127.0.0.1:0"), "fp32/prefix.weights is damaged")
+
+
+def test_weights_written_over_are_refused_but_a_renamed_bundle_serves_on(bundle, observation, noise, tmp_path):
+    second = shutil.copytree(bundle, tmp_path / "second")
+    with launch_daemon([str(bundle), str(second)]) as daemon, Client(daemon.endpoint, 60) as client:
+        (bundle / "fp32/step.weights").write_bytes(b"")
+        with pytest.raises(ModelError, match=r"step\.weights was written over"):
+            client.predict(observation, model="bundle")
+        assert client.health()["status"] == "degraded"
+
+        second.rename(tmp_path / "old")
+        bundle.rename(second)
+        assert_lerobots_actions(client.predict(observation, model="second", noise=noise).actions)
+
+
+def test_a_daemon_that_has_answered_and_then_hangs_stays_a_time_out(fp32_bundle):
+    with launch_daemon([str(fp32_bundle)]) as daemon, Client(daemon.endpoint, 60) as client:
+        client.health()
+        daemon.process.send_signal(signal.SIGSTOP)
+        os.waitpid(daemon.process.pid, os.WUNTRACED)
+        for _ in range(2):
+            with pytest.raises(UnavailableError):
+                client.health(timeout_s=0.2)
+        daemon.process.send_signal(signal.SIGCONT)
+        assert client.health()["status"] == "ok"

@@ -78,7 +78,7 @@ def test_req_and_dealer_sockets_both_work(daemon, kind):
         (lambda: request(observation=dict.fromkeys(map(str, range(300)), "")), "too_large", "256 entries"),
         (lambda: request(budget_ms="soon"), "bad_message", "'budget_ms'"),
         (lambda: request(budget_ms=0), "expired", "waited"),
-        (lambda: request(prefix=1), "bad_message", "does not know the field 'prefix'"),
+        (lambda: request(horizon=1), "bad_message", "does not know the field 'horizon'"),
         (lambda: [b"taktd/2", *request()[1:]], "unsupported_version", "taktd/2"),
         (lambda: [TAG], "bad_message", "no further frame"),
         (lambda: [TAG, request()[1][:-5]], "bad_message", "msgpack"),

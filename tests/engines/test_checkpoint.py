@@ -210,3 +210,11 @@ def test_a_training_runs_folder_points_to_the_checkpoint_in_it(checkpoint, tmp_p
     inside = tmp_path / "run/checkpoints/last/pretrained_model"
     shutil.copytree(checkpoint, inside)
     assert f"Did you mean {inside}?" in refusal(tmp_path / "run")
+
+
+def test_f1_a_camera_that_has_lost_its_statistics_is_refused(tmp_path):
+    checkpoint = support.copy_checkpoint("min_max", tmp_path / "checkpoint")
+    with edited_tensors(checkpoint / INPUT_STATISTICS) as tensors:
+        for name in [name for name in tensors if name.startswith(support.WRIST)]:
+            del tensors[name]
+    assert f"'{support.WRIST}' is to be normalised by MEAN_STD but has no statistics" in refusal(checkpoint)

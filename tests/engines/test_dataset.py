@@ -101,3 +101,9 @@ def test_each_way_that_datasets_name_joints(names, expected):
 )
 def test_the_action_space_is_taken_only_from_lerobots_suffixes(names, space):
     assert action_space_of(names) == space
+
+
+def test_joints_in_another_order_are_refused_even_without_their_suffix(checkpoint, tmp_path):
+    joints = ["gripper", "pan", "lift", "elbow", "flex", "roll"]
+    with pytest.raises(CheckpointError, match="which training ordered"):
+        make_bundle(checkpoint, dataset=write_dataset(tmp_path / "dataset"), joints=joints)

@@ -151,3 +151,11 @@ def test_f4_a_request_without_noise_uses_that_law(checkpoint, observation, law, 
     first, second = (policy.predict(observation).actions for _ in range(2))
     assert not np.array_equal(first, second)
     assert (np.abs([first, second]).max() <= 1) == bounded
+
+
+def test_two_cameras_can_be_swapped_by_their_short_names(checkpoint, observation, noise):
+    policy = load(make_bundle(checkpoint, rename={"top": "wrist", "wrist": "top"})).policy
+    swapped = observation | {TOP: observation[WRIST], WRIST: observation[TOP]}
+    assert_lerobots_actions(policy.predict(swapped, noise).actions)
+    with pytest.raises(CheckpointError, match=f"--rename leaves no name for the model's '{TOP}'"):
+        make_bundle(checkpoint, rename={"top": "wrist"})

@@ -152,3 +152,17 @@ def test_case_files_are_in_natural_order_without_hidden_ones(tmp_path):
     for name in ("10.npz", "2.NPZ", "._2.npz", "notes.txt"):
         (tmp_path / name).touch()
     assert [path.name for path in case_files(tmp_path)] == ["2.NPZ", "10.npz"]
+
+
+def test_cases_without_latents_still_get_their_drift_checked(checkpoint, fp32_bundle, tmp_path):
+    observation, answers = lerobot_case()
+    (cases := tmp_path / "cases").mkdir()
+    for index in range(4):
+        np.savez(cases / f"{index}.npz", **observation, noise=answers["noise"], action=answers["action"])
+    bundle = make_bundle(checkpoint, precision="int8", cases=cases)
+    assert any("3 of the 4 cases" in note for note in bundle.manifest.notes)
+    drift = load(bundle).prove().latent_drift
+    assert drift > 0
+    assert verify_bundle(bundle.folder, select_backend(), cases, fp32_bundle).report.latent_drift == pytest.approx(
+        drift
+    )

@@ -31,6 +31,7 @@ def test_f10_no_pause_and_no_step_back_in_1000_ticks(mode):
     np.testing.assert_allclose(np.diff(actions(commands)), 1, atol=1e-3)
     report = rig.loop.record.report()
     assert (report.starved_ticks, report.held_ticks) == (0, {"waiting": 5})
+    assert report.seam_jump_sigma.max < 1e-3
 
 
 def test_the_baseline_that_plays_from_row_0_does_step_back():
@@ -153,7 +154,7 @@ def test_the_report_has_seams_ages_jitter_and_the_latencys_parts():
     rig.now_s += 0.004
     rig.tick()
     report = rig.loop.record.report()
-    assert (report.seam_jump_sigma.mean, report.step_sigma.max) == (1.5, 0)
+    assert (report.seam_jump_sigma.mean, report.seam_step_sigma.mean, report.step_sigma.max) == (1.5, 1.5, 0)
     assert report.observation_age_ms.max == pytest.approx(1e3 * 11 / 30)
     assert report.tick_jitter_ms.max == pytest.approx(4)
     assert (report.transfer_ms.p50, report.queue_ms.p50, report.engine_ms.p50) == (1, 1, 3)
