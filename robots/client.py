@@ -102,6 +102,12 @@ class Client:
         with self._turn(timeout_s) as deadline_s:
             return self._ask("health", deadline_s)
 
+    @property
+    def connected(self) -> bool:
+        """Whether the last prediction's connection is still open. It waits its turn, but sends nothing."""
+        with self._lock:
+            return self._description is not None and self._connection is not None and not self._connection.is_lost()
+
     def close(self) -> None:
         """Returns promptly, also when another thread is waiting for a reply."""
         self._closed.set()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
 
 
@@ -9,7 +10,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
     manifest, spec = bundle.manifest, bundle.manifest.policy
     cameras = [
         {
-            "name": spec.robot_name(camera.name),
+            **_names(spec, camera.name),
             "type": "image",
             "required": camera.required,
             "shape": [size.height, size.width, 3] if (size := camera.trained_size) else None,
@@ -17,14 +18,19 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         for camera in spec.cameras
     ]
     state = {
-        "name": spec.robot_name(spec.state.name),
+        **_names(spec, spec.state.name),
         "type": "vector",
         "required": True,
         "shape": [spec.state.size],
         "joints": spec.state.names,
         "statistics": spec.state.statistics,
     }
-    text = {"name": spec.instruction.name, "type": "text", "required": True, "max_tokens": spec.instruction.max_tokens}
+    text = {
+        **_names(spec, spec.instruction.name),
+        "type": "text",
+        "required": True,
+        "max_tokens": spec.instruction.max_tokens,
+    }
     actions = {
         "name": "actions",
         "shape": [spec.action.rows, spec.action.size],
@@ -42,3 +48,9 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "noise": {"shape": list(spec.noise_shape), "law": spec.solver.noise_law},
         "outputs": [actions],
     }
+
+
+def _names(spec: PolicySpec, model_name: str) -> dict[str, Any]:
+    name = spec.robot_name(model_name)
+    accepted = (sent for sent in dict.fromkeys([*spec.rename, model_name]) if spec.rename.get(sent, sent) == model_name)
+    return {"name": name, "aliases": [sent for sent in accepted if sent != name]}

@@ -18,6 +18,7 @@ HoldReason = Literal[
     "stale_observation",
     "frozen_camera",
     "stalled",
+    "stopped",
 ]
 
 

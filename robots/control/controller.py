@@ -13,6 +13,7 @@ import numpy as np
 from taktd.robots.client import Client
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.command import Command, Hold
+from taktd.robots.control.intake import Intake, for_sending, read_pose, read_state
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.control.link import Link
@@ -22,16 +23,17 @@ from taktd.robots.control.pacing import paced
 from taktd.robots.control.policy import PolicyFacts, check_positive
 from taktd.robots.control.record import Exchange, RunReport
 from taktd.robots.control.verdict import Verdict
-from taktd.robots.control.watch import Watch, finite_vector
+from taktd.robots.control.watch import Watch
 from taktd.robots.errors import TaktdError, failure
-from taktd.robots.observations import as_value, as_values, made_up_observation
+from taktd.robots.observations import made_up_observation
 from taktd.robots.profiles import load_limits
-from taktd.robots.wire import Jpeg, Value, shown
+from taktd.robots.wire import shown
 
 _log = logging.getLogger("taktd.control")
 
 # A warm-up and three samples; a slow model gets by with fewer.
 _PROBES, _PROBING_S = 4, 2.0
+_EARLY_TICKS_TO_WARN = 10
 
 
 class Controller:
@@ -75,12 +77,12 @@ class Controller:
         if not (self.verdict.feasible or allow_infeasible):
             raise failure("infeasible", str(self.verdict))
         _log.info("%s", self.verdict)
-        self._watch = Watch(max_age_s, frozen_after_s)
+        self._intake, self._watch = Intake(), Watch(max_age_s, frozen_after_s)
         self._new_model: dict[str, Any] | None = None
         self._logged: tuple[str | None, bool] = None, False
-        self._closed = False
+        self._closed = self._warned_of_haste = False
         self._lock = threading.Lock()
-        self._link = Link(client, model)
+        self._link = Link(client, model, self._loop.latency.seconds)
 
     @property
     def hz(self) -> float:
@@ -128,8 +130,13 @@ class Controller:
                 self._link.send(*outgoing, self._loop.binding.policy.fingerprint)
             return command
 
+    def stop(self) -> Command | None:
+        """The command to send when the loop ends, or a velocity would stand. None if nothing has been commanded."""
+        with self._lock:
+            return self._loop.stop(time.monotonic())
+
     def reset(self) -> None:
-        """Begin a new episode: no action from before is played. A latch stays."""
+        """Begin a new episode, from the pose measured next: no action from before is played. A latch stays."""
         with self._lock:
             self._loop.reset()
             self._watch.reset()
@@ -175,23 +182,21 @@ class Controller:
         self, observation: Mapping[str, object] | None, now_s: float, captured_s: float | None, pose: object
     ) -> tuple[Request, dict[str, object]] | None:
         binding = self._loop.binding
-        key = binding.policy.state_key
+        measured = None
         try:
-            values = as_values(observation)
-            state = finite_vector(key, values.get(key), binding.policy.state.size)
-            given = None if pose is None else finite_vector("pose", as_value("pose", pose), len(self.joints))
-            fault = self._watch.fault(values, now_s, captured_s)
+            if not isinstance(observation, Mapping):
+                raise failure("invalid_observation", f"expected a dict as the observation, got {shown(observation)}")
+            measured = read_pose(observation, pose, binding)
+            inputs, state = self._intake.inputs(observation, binding), read_state(observation, binding)
+            fault = self._watch.fault(inputs, now_s, captured_s)
         except TaktdError as error:
             fault = Hold("bad_observation", str(error))
         if fault is not None:
-            self._loop.observe_fault(now_s, fault)
+            self._loop.observe_fault(now_s, fault, measured)
             return None
-        request = self._loop.observe(now_s, binding.pose_in(state) if given is None else given, captured_s)
-        if request is None:
-            return None
-        # Cameras write the next frame into the same buffer, while the request is still being sent.
-        copies = {name: _copied(value) for name, value in values.items()}
-        return request, copies | {key: state[binding.joints.state_order]}
+        assert measured is not None
+        request = self._loop.observe(now_s, measured, captured_s)
+        return None if request is None else (request, for_sending(inputs, state, binding))
 
     def _resume(self) -> None:
         # Forgotten even if it is refused, so that the next resume() asks the daemon again.
@@ -218,6 +223,9 @@ class Controller:
         if condition != self._logged and command.reason not in (None, "waiting"):
             _log.warning("%s: %s", "latched until resume()" if command.latched else "holding", command.detail)
         self._logged = condition
+        if self._loop.record.early_ticks == _EARLY_TICKS_TO_WARN and not self._warned_of_haste:
+            self._warned_of_haste = True
+            _log.warning("step() is called faster than hz=%g, so commands repeat. Pass your loop's rate.", self.hz)
 
 
 def _robot_limits(limits: Limits | str | PathLike[str] | None, joints: Sequence[str] | None) -> Limits | None:
@@ -245,7 +253,3 @@ def _measure_latency(client: Client, description: Mapping[str, Any], latency: La
         sent_s = time.monotonic()
         chunk = client.predict(observation, model=description["name"])
         latency.add(time.monotonic() - sent_s, chunk.instance)
-
-
-def _copied(value: Value) -> object:
-    return value.data if isinstance(value, Jpeg) else value if isinstance(value, str) else value.copy()

@@ -8,6 +8,7 @@ from taktd.robots.errors import ModelError, TaktdError, UnavailableError
 
 WAITING = Hold("waiting", "waiting for a chunk")
 STARVED = Hold("starved", "the queue ran out before the next chunk came")
+_ROBOTS_OWN = ("bad_observation", "stale_observation", "frozen_camera", "stalled", "stopped")
 
 
 class Break(IntEnum):
@@ -36,6 +37,11 @@ class Holds:
         self._cause = cause
         if since_s is not None:
             self._since_s = since_s
+
+    def observation_is_good(self) -> None:
+        """If the robot's own side caused the hold, all that remains of it is the wait for a chunk."""
+        if self._cause.reason in _ROBOTS_OWN and self._break is not Break.NONE:
+            self._cause = WAITING
 
     def hold(self, now_s: float, expected_wait_s: float) -> Hold:
         """A tick without an action."""

@@ -14,6 +14,7 @@ from taktd.robots.control.loop import Request
 from taktd.robots.errors import TaktdError, failure
 
 _CLOSING_WAIT_S = 0.2
+_CONTACT_S = 0.25
 
 _Job = tuple[Request, Mapping[str, object], str]
 
@@ -28,7 +29,9 @@ class Arrival:
 
 
 class Link:
-    def __init__(self, client: Client, model: str | None) -> None:
+    def __init__(self, client: Client, model: str | None, latency_s: float) -> None:
+        # A handshake is a few trips over the network, and each is shorter than a request.
+        self._contact_s = min(_CONTACT_S + 4 * latency_s, client.timeout_s)
         self._client, self._model = client, model
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._arrivals: deque[Arrival] = deque()
@@ -58,6 +61,9 @@ class Link:
         outcome: Chunk | TaktdError
         new_model = None
         try:
+            # A prediction would wait its whole time-out for the daemon, and the hold could not say why.
+            if not self._client.connected and not self._client.describe(timeout_s=self._contact_s)["ready"]:
+                raise failure("not_ready", "the daemon is still loading and verifying its models")
             outcome = self._client.predict(
                 observation, model=self._model, prefix=request.prefix, delay_rows=request.delay_rows
             )

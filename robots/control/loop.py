@@ -13,6 +13,7 @@ from taktd.robots.control.governor import Governor
 from taktd.robots.control.holds import STARVED, WAITING, Break, Holds, hold_for
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.modes import Mode
+from taktd.robots.control.pacing import Throttle
 from taktd.robots.control.plan import Plan
 from taktd.robots.control.record import Exchange, Record
 from taktd.robots.errors import TaktdError, failure
@@ -22,6 +23,8 @@ from taktd.robots.wire import shown
 _SPARE_S = 0.15
 _RETRY_AFTER_S = 0.1
 _RAMP_S = 0.2
+# After a longer gap between steps, the robot has coasted or stopped, and the queued rows no longer fit.
+_STALL_S = 0.25
 # Guided rows beyond the delay. More make seams smoother, and the policy slower to react; docs/simulation.md.
 _SOFT_GUIDED_ROWS = 3
 
@@ -63,6 +66,7 @@ class ControlLoop:
         self._in_flight: _InFlight | None = None
         self._governor: Governor | None = None
         self._plan = Plan(settings.mode, binding.joints.is_gripper)
+        self._throttle = Throttle(binding.hz)
         self._pose = np.full(len(binding.joints.names), np.nan)
         self._captured_s = self._retry_s = -math.inf
         self._played_at_origin, self._at_seam = 0, False
@@ -86,24 +90,27 @@ class ControlLoop:
         self._forget_actions()
         self._governor = None
         self._last_tick_s: float | None = None
-        self._has_moved = False
+        self._has_moved = self._has_resumed = False
         self.holds.await_chunk(Break.NONE)
 
     def resume(self) -> None:
         if self.holds.latch is not None:
             self.holds.latch = self._last_tick_s = None
             self.holds.await_chunk(Break.LONG)
+            self._has_resumed = True
 
     def observe(self, now_s: float, pose: np.ndarray, captured_s: float | None = None) -> Request | None:
         """Returns a request if this tick's observation should be sent. NaN in `pose` is a position not measured."""
-        joints = self.binding.joints
-        if (np.isnan(pose) & (joints.is_relative if self._governor else ~joints.is_velocity)).any():
-            missing = np.array(joints.names)[np.isnan(pose) & ~joints.is_velocity].tolist()
+        if missing := self._unmeasured(pose):
             problem = f"the state does not hold the position of {shown(missing)}. Pass pose= to step()."
             self.observe_fault(now_s, Hold("bad_observation", problem))
             return None
         self._pose = pose
         self._governor = self._governor or Governor(self.binding, pose)
+        if self._has_resumed:  # Even the hold must not pull the arm back to where it was latched.
+            self._has_resumed = False
+            self._governor.start_from(pose)
+        self.holds.observation_is_good()
         self._begin_tick(now_s)
         if self.holds.latch or self._in_flight or now_s < self._retry_s or not self._needs_chunk():
             return None
@@ -115,12 +122,22 @@ class ControlLoop:
         guiding = self._plan.queued[: self.binding.ticks_of_rows(delay_rows + _SOFT_GUIDED_ROWS)]
         return Request(self._in_flight.id, self.binding.to_rows(guiding, pose), delay_rows)
 
-    def observe_fault(self, now_s: float, fault: Hold) -> None:
-        """This tick has no observation that can be trusted. Raises if there is no position to hold either."""
+    def observe_fault(self, now_s: float, fault: Hold, pose: np.ndarray | None = None) -> None:
+        """This tick has no observation that can be trusted. Raises if there is no position to hold either.
+
+        The command from before a reset will not do: the arm may have been taken home since.
+        """
         if self._governor is None:
-            raise failure("invalid_observation", f"there is no position to hold yet: {fault.detail}")
+            pose = np.full_like(self._pose, np.nan) if pose is None else pose
+            if self._unmeasured(pose):
+                raise failure("invalid_observation", f"there is no position to hold yet: {fault.detail}")
+            self._governor = Governor(self.binding, pose)
         self._begin_tick(now_s)
         self._stop(fault)
+
+    def stop(self, now_s: float) -> Command | None:
+        self._stop(Hold("stopped", "stop() was called"))
+        return self.command(now_s) if self._governor else None
 
     def receive(self, request_id: int, outcome: Chunk | TaktdError, arrived_s: float) -> None:
         flight = self._in_flight
@@ -150,7 +167,10 @@ class ControlLoop:
         assert self._governor is not None, "observe() comes first"
         hold: Hold | None = None
         clamped: tuple[str, ...] = ()
-        if len(self._plan):
+        if len(self._plan) and not self._throttle.admits(now_s):
+            action = self._governor.last
+            self.record.early_ticks += 1
+        elif len(self._plan):
             action, limited = self._move(self._governor, now_s)
             clamped = tuple(itertools.compress(self.binding.joints.names, limited))
         else:
@@ -163,12 +183,19 @@ class ControlLoop:
         self.record.add_command(command)
         return command
 
+    def _unmeasured(self, pose: np.ndarray) -> list[str]:
+        """A start needs every position. Later, only relative joints and velocities with a range do."""
+        joints, bounds = self.binding.joints, self.binding.bounds
+        has_range = np.isfinite(bounds.low) | np.isfinite(bounds.high)
+        needed = np.where(joints.is_velocity, has_range, joints.is_relative | (self._governor is None))
+        return list(itertools.compress(joints.names, needed & np.isnan(pose)))
+
     def _begin_tick(self, now_s: float) -> None:
         last_s, self._last_tick_s = self._last_tick_s, now_s
         if last_s is not None:
             late_s = now_s - last_s - 1 / self.binding.hz
             self.record.samples["tick_jitter_ms"].append(1e3 * abs(late_s))
-            if late_s > self.settings.max_hold_s:
+            if late_s > min(_STALL_S, self.settings.max_hold_s):
                 self._stop(Hold("stalled", f"step() was not called for {now_s - last_s:.1f} s"), since_s=last_s)
         if self._in_flight and now_s - self._in_flight.sent_s > self.settings.timeout_s:
             self.receive(self._in_flight.id, failure("timeout", "timed out waiting for a chunk"), now_s)

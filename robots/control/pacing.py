@@ -4,6 +4,9 @@ import math
 import time
 from collections.abc import Iterator
 
+# Room for jitter, and for a robot whose own clock runs a little fast.
+_BURST_TICKS, _CLOCK_SLACK = 3.0, 1.05
+
 
 def next_slot(slot: int, began_s: float, hz: float) -> int:
     """Slot n is due n / hz after the start, and this tick began at `began_s`.
@@ -11,6 +14,20 @@ def next_slot(slot: int, began_s: float, hz: float) -> int:
     Slots less than half a period after a late tick are skipped: catching up would play actions too fast.
     """
     return max(slot + 1, math.ceil(began_s * hz + 0.5))
+
+
+class Throttle:
+    """Limits are per tick, so a loop that runs faster than it has declared would pass them by that factor."""
+
+    def __init__(self, hz: float) -> None:
+        self._hz, self._credit_ticks, self._last_s = hz, _BURST_TICKS, -math.inf
+
+    def admits(self, now_s: float) -> bool:
+        self._credit_ticks = min(self._credit_ticks + (now_s - self._last_s) * self._hz * _CLOCK_SLACK, _BURST_TICKS)
+        self._last_s = now_s
+        admitted = self._credit_ticks >= 1
+        self._credit_ticks -= admitted
+        return admitted
 
 
 def paced(hz: float, seconds: float = math.inf) -> Iterator[int]:

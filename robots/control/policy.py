@@ -1,8 +1,8 @@
 """What a controller has to know about a policy, from the daemon's description of it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -29,6 +29,9 @@ class PolicyFacts:
     action: Vector
     state: Vector
     state_key: str
+    input_names: Mapping[str, str] = field(default_factory=dict)
+    """From each name that the daemon accepts to the one that it describes."""
+    required_inputs: Sequence[str] = ()
 
     @classmethod
     def read(cls, model: Mapping[str, Any], policy_hz: float | None, action_space: str | None) -> "PolicyFacts":
@@ -38,8 +41,8 @@ class PolicyFacts:
             raise failure("invalid_argument", f"action_space: expected one of {expected}; got {shown(action_space)}")
         if policy_hz is not None:
             check_positive("policy_hz", policy_hz)
-        output = model["outputs"][0]
-        state = next(entry for entry in model["inputs"] if entry["type"] == "vector")
+        inputs, output = model["inputs"], model["outputs"][0]
+        state = next(entry for entry in inputs if entry["type"] == "vector")
         rows, size = output["shape"]
         return cls(
             fingerprint=model["fingerprint"],
@@ -50,6 +53,8 @@ class PolicyFacts:
             action=Vector(size, output["joints"], output["statistics"]),
             state=Vector(state["shape"][0], state["joints"], state["statistics"]),
             state_key=state["name"],
+            input_names={name: entry["name"] for entry in inputs for name in (entry["name"], *entry["aliases"])},
+            required_inputs=[entry["name"] for entry in inputs if entry["required"]],
         )
 
 

@@ -50,6 +50,8 @@ class RunReport:
     ticks: int
     starved_ticks: int
     """The queue ran dry before the next chunk came. The first wait and `sync`'s pauses are "waiting" instead."""
+    early_ticks: int
+    """Steps that came faster than the rate, and only repeated the last command."""
     held_ticks: dict[str, int]
     """By reason."""
     clamps: dict[str, int]
@@ -76,7 +78,7 @@ class Record:
     def __init__(self) -> None:
         self.exchanges: deque[Exchange] = deque(maxlen=_EXCHANGES)
         self.samples: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_WINDOW))
-        self._ticks = 0
+        self._ticks = self.early_ticks = 0
         self._held: Counter[str] = Counter()
         self._clamps: Counter[str] = Counter()
         self._fates: Counter[str] = Counter()
@@ -106,4 +108,4 @@ class Record:
         names = [name for name in RunReport.__annotations__ if name.endswith(("_ms", "_sigma"))]
         spreads = {name: Spread.of(self.samples[name]) for name in names}
         held, clamps, fates = dict(self._held), dict(self._clamps), dict(self._fates)
-        return RunReport(self._ticks, self._held["starved"], held, clamps, fates, **spreads)
+        return RunReport(self._ticks, self._held["starved"], self.early_ticks, held, clamps, fates, **spreads)

@@ -11,6 +11,7 @@ from taktd.robots.control.modes import Mode
 class Verdict:
     mode: str
     hz: float
+    policy_hz: float
     latency_ms: float
     delay_ticks: int
     chunk_ticks: int
@@ -20,7 +21,7 @@ class Verdict:
     max_hz: float
     """The most rows per second that can be played without gaps. Interpolated ticks do not count."""
     moving_share: float
-    """Of the time."""
+    """Of the time, unless the gaps are long enough to latch."""
 
     @classmethod
     def judge(cls, binding: Binding, mode: Mode, horizon_rows: int, latency_s: float) -> "Verdict":
@@ -28,24 +29,26 @@ class Verdict:
         delay, length = binding.ticks_of_seconds(latency_s), binding.chunk_ticks
         pauses = mode.asks == "when_empty"
         feasible = pauses or 2 * delay <= length
-        played = binding.ticks_of_rows(horizon_rows) if pauses else length
+        played = binding.ticks_of_rows(horizon_rows)
         return cls(
             mode=mode.name,
             hz=binding.hz,
+            policy_hz=binding.policy.hz,
             latency_ms=1e3 * latency_s,
             delay_ticks=delay,
             chunk_ticks=length,
             feasible=feasible,
             margin_ms=1e3 * ((0 if pauses else length // 2) / binding.hz - latency_s),
             max_hz=binding.policy.rows // 2 / latency_s if latency_s else math.inf,
-            moving_share=1.0 if feasible and not pauses else played / (played + delay),
+            moving_share=played / (played + delay) if pauses else 1.0 if feasible else length / (2 * delay),
         )
 
     def __str__(self) -> str:
         facts = f"a chunk takes {self.latency_ms:.0f} ms ({self.delay_ticks} ticks) and lasts {self.chunk_ticks} ticks"
         rate = f"{_rounded_down(self.max_hz):g}"
         if not self.feasible:
-            slower = f"Run in slow motion with hz={rate} or less, or use" if self.max_hz else "Use"
+            offer = f"{_rounded_down(min(self.max_hz, self.policy_hz)):g}"
+            slower = f"Run with hz={offer} or less, or use" if self.max_hz else "Use"
             return f"{self.mode} at {self.hz:g} Hz is not feasible: {facts}. {slower} mode='sync', which pauses."
         outlook = f"{self.margin_ms:.0f} ms to spare"
         if self.moving_share < 1:

@@ -1,4 +1,4 @@
-"""Whether an observation can be trusted: well-formed, recent, and from cameras that are alive."""
+"""Whether an observation can be trusted: recent, and from cameras that are alive."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ from numbers import Real
 import numpy as np
 
 from taktd.robots.control.command import Hold
-from taktd.robots.errors import failure
 from taktd.robots.wire import Jpeg, Value, shown
 
 _SAMPLES_PER_AXIS = 24
@@ -61,15 +60,6 @@ class Watch:
                 return _Picture(sample, now_s)
             picture.whole = whole
         return picture
-
-
-def finite_vector(name: str, value: object, size: int) -> np.ndarray:
-    if not isinstance(value, np.ndarray) or value.shape != (size,) or value.dtype.kind not in "fiu":
-        came = f"{value.dtype} of shape {value.shape}" if isinstance(value, np.ndarray) else shown(value)
-        raise failure("invalid_observation", f"{shown(name)}: expected {size} numbers, got {came}")
-    if not np.isfinite(value).all():
-        raise failure("invalid_observation", f"{shown(name)}: expected finite numbers, got NaN or infinity")
-    return value.astype(np.float64)
 
 
 def _as_frame(value: Value) -> np.ndarray | None:

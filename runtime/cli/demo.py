@@ -60,7 +60,8 @@ def demo(
 
 
 def _print_report(report: RunReport) -> None:
-    print_line(f"\n{report.ticks} ticks, {report.starved_ticks} starved; {sum(report.clamps.values())} clamps.")
+    clamps = ", ".join(f"{joint} on {count}" for joint, count in report.clamps.items()) or "nothing"
+    print_line(f"\n{report.ticks} ticks, {report.starved_ticks} starved. Limits clamped {clamps}.")
     spreads = {
         "tick jitter, ms": report.tick_jitter_ms,
         "observation age, ms": report.observation_age_ms,

@@ -5,10 +5,10 @@ import itertools
 import multiprocessing
 import signal
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from taktd.robots import Client
 from taktd.robots.errors import failure
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import TASKS
+from taktd.runtime.errors import StartupError
 from taktd.runtime.evaluation.cells import SMOOTHNESS, Cell, Result, wilson_interval
 from taktd.runtime.evaluation.episode import Outcome, bind_to_simulator, run_episode
 from taktd.runtime.launch import launch_daemon
@@ -51,17 +52,21 @@ class Sweep:
             )
             with Client(daemon.endpoint) as client:
                 cells = [cell for model in client.describe()["models"] for cell in self._cells(model)]
-            pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _leave_interrupts_to_parent)
-            stack.callback(pool.shutdown, cancel_futures=True)
+            pool = stack.enter_context(_simulators(processes))
             size = min(_EPISODES_PER_BATCH, -(-len(self.seeds) // processes))
             batches = [self.seeds[start : start + size] for start in range(0, len(self.seeds), size)]
-            pending = [pool.map(partial(_run_batch, daemon.endpoint, cell), batches) for cell in cells]
+            pending = [[pool.submit(_run_batch, daemon.endpoint, cell, seeds) for seeds in batches] for cell in cells]
             results = []
-            for number, (cell, finished) in enumerate(zip(cells, pending, strict=True), 1):
+            for number, (cell, futures) in enumerate(zip(cells, pending, strict=True), 1):
                 outcomes: list[Outcome] = []
-                for batch in itertools.chain([[]], finished):
-                    outcomes += batch
+                for future in futures:
                     progress(f"Cell {number} of {len(cells)}: {len(outcomes)} of {len(self.seeds)} episodes")
+                    while wait([future], timeout=1).not_done:
+                        if daemon.process.poll() is not None:
+                            raise StartupError(
+                                f"the daemon has died:\n{daemon.log.read_text(errors='replace').strip()}"
+                            )
+                    outcomes += future.result()
                 results.append(_summarize(cell, outcomes))
             return results
 
@@ -74,6 +79,19 @@ class Sweep:
         horizons = self.horizons or [policy.execute_rows]
         for conditions in itertools.product(self.scenes, self.controls, self.modes, horizons, self.delays_ticks):
             yield Cell(model["name"], model["precision"], *conditions)
+
+
+@contextmanager
+def _simulators(processes: int) -> Iterator[ProcessPoolExecutor]:
+    others = multiprocessing.active_children()
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _leave_interrupts_to_parent) as pool:
+        try:
+            yield pool
+        except BaseException:
+            # The pool would wait for every batch, and those would wait for a daemon that Ctrl-C has stopped too.
+            for worker in {*multiprocessing.active_children()} - {*others}:
+                worker.terminate()
+            raise
 
 
 def _leave_interrupts_to_parent() -> None:

@@ -163,14 +163,38 @@ def test_bad_observations_give_holds_that_say_why(counting, at_zero):
     with Client(counting, 60) as client, Controller(client, max_hold_s=30, allow_infeasible=True) as controller:
         with pytest.raises(RequestError, match="no position to hold yet"):
             controller.step(None)
-        controller.step(at_zero)
-        for bad, phrase in [(None, "dict"), (at_zero | {STATE: [np.nan] * 6}, "NaN"), (at_zero | {TOP: None}, "None")]:
+        assert controller.step(at_zero | {TOP: None, STATE: [4] * 6}).action.tolist() == [4] * 6
+        for bad, phrase in [
+            (without_wrist, WRIST),
+            (None, "dict"),
+            (at_zero | {STATE: [np.nan] * 6}, "NaN"),
+            (at_zero | {TOP: None}, "None"),
+        ]:
             command = controller.step(bad)
             assert (command.reason, phrase in command.detail) == ("bad_observation", True)
         assert controller.step(at_zero, captured_s=0.0).reason == "stale_observation"
         assert TOP in step_until(controller, at_zero, lambda command: command.reason == "frozen_camera").detail
     with Client(counting, 60) as client, Controller(client, **PATIENT) as controller:
-        assert WRIST in step_until(controller, without_wrist, lambda command: command.reason == "refused").detail
+        grey = at_zero | {WRIST: at_zero[WRIST][..., 0]}
+        assert WRIST in step_until(controller, grey, lambda command: command.reason == "refused").detail
+
+
+def test_entries_that_the_model_does_not_read_are_named_once_and_do_no_harm(checkpoint, at_zero, caplog):
+    bundle = make_bundle(checkpoint, rename={"hand": "wrist"})
+    with launch_daemon([str(bundle.folder)]) as daemon, Listening(daemon.endpoint) as client:  # noqa: SIM117
+        with Controller(client, **KNOWN, **PATIENT) as controller:
+            step_until(controller, at_zero | {"info": None}, is_moving)
+    assert client.sent[-1].keys() == at_zero.keys()
+    assert caplog.text.count("ignoring ['info']") == 1
+
+
+def test_a_daemon_that_goes_between_two_requests_is_reported_as_lost(counting_bundle, at_zero):
+    with launch_daemon([counting_bundle]) as daemon:
+        client = Client(daemon.endpoint, 600)
+        controller = Controller(client, **PATIENT)
+    with client, controller:
+        wait_until(lambda: not client.connected)
+        assert "nothing is listening" in step_until(controller, at_zero, lambda c: c.reason == "daemon_lost").detail
 
 
 @pytest.mark.parametrize(

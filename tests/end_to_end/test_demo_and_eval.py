@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -61,6 +62,15 @@ def test_a_sweep_repeats_exactly_and_guidance_smooths_the_seams(simulator):
     plain, guided = result["cells"]
     assert (guided["mode"], guided["precision"], guided["horizon"], guided["starved_ticks"]) == ("rtc", "int8", 8, 0)
     assert guided["seam_jump_sigma"] < plain["seam_jump_sigma"] / 2
+
+
+def test_ctrl_c_ends_a_sweep_and_all_its_processes(simulator):
+    command = [sys.executable, "-m", "taktd.runtime", "eval", "--episodes", "100000", "--jobs", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        next(line for line in process.stderr if ": 25 of" in line)
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()  # It ends only when the workers, which share it, have too.
+    assert process.returncode != 0
 
 
 def test_eval_refuses_a_policy_for_another_robot(simulator, fp32_bundle):

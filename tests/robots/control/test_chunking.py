@@ -68,9 +68,10 @@ def test_f11_a_chunk_that_is_too_slow_is_refused_with_a_rate_that_works():
 @pytest.mark.parametrize("latency_s", [0.25, 0.28, 0.8])
 def test_the_verdict_is_what_then_happens(mode, hz, latency_s):
     rig = Rig(ramp(), mode, hz=hz, delay_s=latency_s, auto_resume=True)
-    rig.run(300)
+    rig.run(ticks := 1500)
     verdict = Verdict.judge(rig.binding, MODES[mode], 16, latency_s)
     assert verdict.feasible == (rig.loop.record.report().starved_ticks == 0)
+    assert verdict.moving_share == pytest.approx(len(actions(rig.commands[100:])) / (ticks - 100), abs=0.03)
 
 
 def test_f11_an_expired_chunk_is_never_played():

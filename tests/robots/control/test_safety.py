@@ -83,7 +83,8 @@ def test_a_hold_of_over_a_second_latches_until_resume_and_restarts_where_the_arm
     assert len(rig.requests) == asked
 
     rig.loop.resume()
-    rig.run(3)
+    rig.pose = np.array([35.0, 9.0])
+    assert rig.run(3)[0].action.tolist() == [35, 0]
     rig.pose = np.array([20.0, 9.0])
     assert rig.tick().action.tolist() == [21, 0]
 
@@ -144,6 +145,47 @@ def test_a_loop_that_stalls_does_not_play_its_old_queue():
     rig.now_s += 1.5
     command = rig.tick()
     assert (command.action, command.reason, command.latched) == (1, "stalled", True)
+
+
+def test_a_short_stall_drops_the_queue_too_and_ramps_back_in():
+    rig = Rig(constant(6, rows=50), policy=facts(rows=50, space="velocity"))
+    rig.until_moving()
+    rig.now_s += 0.5
+    commands = rig.run(9)
+    assert [command.action[0] for command in commands] == [0, 0, 0, 1, 2, 3, 4, 5, 6]
+    assert commands[0].reason == "stalled"
+
+
+def test_stepping_faster_than_the_rate_does_not_pass_the_speed_limit():
+    rig = Rig(constant(500), limits=free("pan", max_speed=30))
+    rig.until_moving()
+    for _ in range(1000):
+        rig.now_s += 0.002 - 1 / 30
+        rig.tick()
+    assert 60 <= rig.pose[0] <= 1.05 * 60 + 3
+    assert rig.loop.record.report().early_ticks > 900
+
+
+@pytest.mark.parametrize("phase", range(0, 30, 3))
+def test_one_dropped_frame_does_not_latch_a_slow_but_feasible_policy(phase):
+    rig = Rig(ramp(50), policy=facts(rows=50), delay_s=0.7)
+    rig.run(100 + phase)
+    rig.tick(Hold("bad_observation", ""))
+    assert not rig.run(50)[-1].holding
+
+
+def test_stop_gives_the_command_that_ends_a_velocity():
+    rig = Rig(constant(2, 0.25), policy=facts(["x", "gripper"], space="velocity"))
+    assert rig.loop.stop(rig.now_s) is None
+    rig.until_moving()
+    assert rig.loop.stop(rig.now_s).action.tolist() == [0, 0.25]
+
+
+def test_a_velocitys_range_is_never_left_unchecked_for_want_of_a_position():
+    policy = facts(space="velocity")
+    assert Rig(constant(1), policy=policy, pose=np.nan).until_moving().action == 1
+    with pytest.raises(RequestError, match="pose="):
+        Rig(constant(1), policy=policy, limits=free("pan", high=1), pose=np.nan).tick()
 
 
 def test_without_any_position_to_hold_it_raises_rather_than_send_zeros():
