@@ -2,8 +2,8 @@
 
     python benchmarks/control.py [--seconds 60] [--hz 50] [--inference-ms 150] [--mode rtc]
 
-The policy is the tests' tiny SmolVLA with a chunk of 50 rows, and as many solver steps as take the wanted time, so
-the daemon really computes. The robot is an arm that follows its commands, with two 480x640 cameras showing noise.
+The policy is the tests' tiny SmolVLA with a chunk of 50 rows, and 100 solver steps to keep a core busy. Its answers
+are held back to the wanted time. The robot is an arm that follows its commands, with two 480x640 cameras of noise.
 """
 
 import argparse
@@ -20,25 +20,24 @@ import numpy as np
 
 from taktd.engines.checkpoint.interface import Hints
 from taktd.engines.convert import ConvertOptions, convert
-from taktd.robots import Client, Command, Controller
+from taktd.robots import Command, Controller
 from taktd.robots.control.modes import DEFAULT_MODE
 from taktd.robots.control.record import Spread
-from taktd.runtime.bench import bench
+from taktd.runtime.demo.run import DelayedClient
 from taktd.runtime.launch import launch_daemon
 
 DATA = Path(__file__).resolve().parents[1] / "tests/data/lerobot"
-TRIAL_STEPS = 500
 PHASE_S = 3
 
 
-def make_bundle(folder: Path, hz: float, solver_steps: int) -> list[str]:
+def make_bundle(folder: Path, hz: float) -> list[str]:
     """Returns the arguments that serve it."""
-    checkpoint = shutil.copytree(DATA / "default", folder / "checkpoint", dirs_exist_ok=True)
+    checkpoint = shutil.copytree(DATA / "default", folder / "checkpoint")
     config = json.loads((checkpoint / "config.json").read_text())
-    changes = {"chunk_size": 50, "n_action_steps": 50, "num_steps": solver_steps}
+    changes = {"chunk_size": 50, "n_action_steps": 50, "num_steps": 100}
     (checkpoint / "config.json").write_text(json.dumps(config | changes))
     hints = Hints(fps=hz, action_space="absolute", backbone=str(DATA / "backbone"))
-    convert(str(checkpoint), folder / "policy", ConvertOptions(replace=True, hints=hints))
+    convert(str(checkpoint), folder / "policy", ConvertOptions(hints=hints))
     return [str(folder / "policy"), "--threads=1"]
 
 
@@ -64,8 +63,12 @@ class Arm:
         return commands
 
 
-def run(serve: list[str], seconds: float, mode: str) -> dict[str, Any]:
-    with launch_daemon(serve) as daemon, Client(daemon.endpoint) as client, Controller(client, mode=mode) as controller:
+def run(serve: list[str], seconds: float, mode: str, inference_s: float) -> dict[str, Any]:
+    with (
+        launch_daemon(serve) as daemon,
+        DelayedClient(daemon.endpoint, inference_s) as client,
+        Controller(client, mode=mode) as controller,
+    ):
         arm, verdict = Arm(controller), str(controller.verdict)
         arm.run(seconds)
         steady = {"verdict": verdict, "step_ms": asdict(Spread.of(arm.step_ms)), **asdict(controller.report())}
@@ -97,11 +100,8 @@ def main() -> None:
     parser.add_argument("--mode", default=DEFAULT_MODE)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        trial = make_bundle(Path(scratch), arguments.hz, TRIAL_STEPS)
-        with launch_daemon(trial) as daemon, Client(daemon.endpoint) as client:
-            trial_ms = bench(client, None, "open the drawer", requests=20, warmup=1)["engine_ms"]["p50"]
-        serve = make_bundle(Path(scratch), arguments.hz, round(TRIAL_STEPS * arguments.inference_ms / trial_ms))
-        print(json.dumps(run(serve, arguments.seconds, arguments.mode), indent=2))
+        serve = make_bundle(Path(scratch), arguments.hz)
+        print(json.dumps(run(serve, arguments.seconds, arguments.mode, arguments.inference_ms / 1e3), indent=2))
 
 
 if __name__ == "__main__":

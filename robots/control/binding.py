@@ -30,6 +30,7 @@ class Binding:
         # Slow motion follows the same path only if the velocities slow down too.
         self._slowing = np.where(self.joints.is_velocity, min(self.hz / policy.hz, 1.0), 1.0)
         self._pose_columns = self.joints.state_order[self.joints.state_columns]
+        self._nan_if_absent = np.where(self.joints.state_columns < 0, np.nan, 0.0)
 
     def ticks_of_rows(self, rows: float) -> int:
         return math.ceil(rows / self.rows_per_tick - _ROUNDING)
@@ -42,7 +43,8 @@ class Binding:
 
     def pose_in(self, state: np.ndarray) -> np.ndarray:
         """The joints' positions in a state in the robot's order. NaN for those that it does not hold."""
-        return np.where(self.joints.state_columns >= 0, state[self._pose_columns], np.nan)
+        pose: np.ndarray = state[self._pose_columns] + self._nan_if_absent
+        return pose
 
     def to_ticks(self, actions: np.ndarray, anchor: np.ndarray) -> np.ndarray:
         """One absolute target, or velocity, per tick. `anchor` is the pose in the chunk's observation."""

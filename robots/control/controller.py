@@ -13,7 +13,7 @@ import numpy as np
 from taktd.robots.client import Client
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.command import Command, Hold
-from taktd.robots.control.intake import Intake, for_sending, read_pose, read_state
+from taktd.robots.control.intake import Intake, finite_vector, for_sending, read_state
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.control.link import Link
@@ -186,8 +186,10 @@ class Controller:
         try:
             if not isinstance(observation, Mapping):
                 raise failure("invalid_observation", f"expected a dict as the observation, got {shown(observation)}")
-            measured = read_pose(observation, pose, binding)
-            inputs, state = self._intake.inputs(observation, binding), read_state(observation, binding)
+            # The pose comes first, so that there is a position to hold even if a camera has failed.
+            state = read_state(observation, binding)
+            measured = binding.pose_in(state) if pose is None else finite_vector("pose", pose, len(self.joints))
+            inputs = self._intake.inputs(observation, binding)
             fault = self._watch.fault(inputs, now_s, captured_s)
         except TaktdError as error:
             fault = Hold("bad_observation", str(error))

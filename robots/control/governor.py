@@ -12,6 +12,7 @@ class Governor:
         """`start` is the pose. Its entries for joints under velocity control are not used."""
         self._hz, self._bounds = binding.hz, binding.bounds
         self._is_velocity, self._is_gripper = binding.joints.is_velocity, binding.joints.is_gripper
+        self._has_velocity = bool(self._is_velocity.any())
         self._max_step = np.where(self._is_velocity, self._bounds.max_acceleration, self._bounds.max_speed) / self._hz
         self.last = np.where(self._is_velocity, 0.0, start)
         self._ramp_from = self.last
@@ -36,12 +37,18 @@ class Governor:
             self._ramped += 1
             eased = self._ramp_from + self._ramped / self._ramp_ticks * (target - self._ramp_from)
             target = np.where(self._is_gripper, target, eased)
-        # A velocity may not carry a joint out of its range within the tick. fmax and fmin pass over unknown poses.
-        slowest = np.fmax(np.minimum((bounds.low - pose) * self._hz, 0), -bounds.max_speed)
-        fastest = np.fmin(np.maximum((bounds.high - pose) * self._hz, 0), bounds.max_speed)
-        step_low, step_high = self.last - self._max_step, self.last + self._max_step
         # Where limits conflict, the safer one comes last: a position never jumps, and a velocity always stops.
-        position = target.clip(bounds.low, bounds.high).clip(step_low, step_high)
-        velocity = target.clip(step_low, step_high).clip(slowest, fastest)
-        self.last = np.where(self._is_velocity, velocity, position)
+        step_low, step_high = self.last - self._max_step, self.last + self._max_step
+        self.last = _clip(_clip(target, bounds.low, bounds.high), step_low, step_high)
+        if self._has_velocity:
+            # A velocity may not carry a joint out of its range within the tick. fmax and fmin skip unknown poses.
+            slowest = np.fmax(np.minimum((bounds.low - pose) * self._hz, 0), -bounds.max_speed)
+            fastest = np.fmin(np.maximum((bounds.high - pose) * self._hz, 0), bounds.max_speed)
+            np.copyto(self.last, _clip(_clip(target, step_low, step_high), slowest, fastest), where=self._is_velocity)
         return self.last, self.last != target
+
+
+def _clip(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """np.clip costs several times as much on arrays this small."""
+    clipped: np.ndarray = np.minimum(np.maximum(values, low), high)
+    return clipped

@@ -1,6 +1,7 @@
 """From what a robot passes to `step()` to what the policy is sent."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -30,18 +31,11 @@ class Intake:
         return as_values(known)
 
 
-def read_pose(observation: Mapping[str, object], given: object, binding: Binding) -> np.ndarray:
-    """It needs only the state, so that there is a position to hold even when a camera has failed."""
-    if given is not None:
-        return _finite_vector("pose", given, len(binding.joints.names))
-    return binding.pose_in(read_state(observation, binding))
-
-
 def read_state(observation: Mapping[str, object], binding: Binding) -> np.ndarray:
     key = binding.policy.state_key
     if key not in observation:
         raise failure("invalid_observation", f"the observation lacks {shown(key)}; got {shown([*observation])}")
-    return _finite_vector(key, observation[key], binding.policy.state.size)
+    return finite_vector(key, observation[key], binding.policy.state.size)
 
 
 def for_sending(inputs: Mapping[str, Value], state: np.ndarray, binding: Binding) -> dict[str, object]:
@@ -53,11 +47,11 @@ def for_sending(inputs: Mapping[str, Value], state: np.ndarray, binding: Binding
     return {**copies, binding.policy.state_key: state[binding.joints.state_order]}
 
 
-def _finite_vector(name: str, raw: object, size: int) -> np.ndarray:
+def finite_vector(name: str, raw: object, size: int) -> np.ndarray:
     value = as_value(name, raw)
     if not isinstance(value, np.ndarray) or value.shape != (size,) or value.dtype.kind not in "fiu":
         came = f"{value.dtype} of shape {value.shape}" if isinstance(value, np.ndarray) else shown(raw)
         raise failure("invalid_observation", f"{shown(name)}: expected {size} numbers, got {came}")
-    if not np.isfinite(value).all():
+    if not all(map(math.isfinite, value.tolist())):
         raise failure("invalid_observation", f"{shown(name)}: expected finite numbers, got NaN or infinity")
     return value.astype(np.float64)

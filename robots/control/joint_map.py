@@ -26,6 +26,7 @@ class JointMap:
             )
         names = policy.action.names or [f"joint {index}" for index in range(policy.action.size)]
         self.limits = limits or Limits([Joint(name) for name in names])
+        self.names = tuple(joint.name for joint in self.limits.joints)
         self.columns = _action_columns(names, self.limits)
         """Where each joint is in the policy's action."""
         self.state_columns, self.state_order = _state_layout(policy, self.limits, self.columns)
@@ -46,10 +47,6 @@ class JointMap:
         self.is_relative = (policy.space == "relative") & ~self.is_gripper & ~self.is_velocity
         if policy.space == "velocity" and not self.is_velocity.any():
             raise failure("incompatible_model", "the action space is velocity, but no joint's name allows it")
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(joint.name for joint in self.limits.joints)
 
 
 def _action_columns(names: list[str], limits: Limits) -> np.ndarray:

@@ -172,7 +172,7 @@ class ControlLoop:
             self.record.early_ticks += 1
         elif len(self._plan):
             action, limited = self._move(self._governor, now_s)
-            clamped = tuple(itertools.compress(self.binding.joints.names, limited))
+            clamped = tuple(itertools.compress(self.binding.joints.names, limited.tolist()))
         else:
             action, hold = self._governor.hold(), self.holds.hold(now_s, self._expected_wait_s)
             if self.holds.latch:
@@ -185,6 +185,8 @@ class ControlLoop:
 
     def _unmeasured(self, pose: np.ndarray) -> list[str]:
         """A start needs every position. Later, only relative joints and velocities with a range do."""
+        if not any(map(math.isnan, pose.tolist())):
+            return []
         joints, bounds = self.binding.joints, self.binding.bounds
         has_range = np.isfinite(bounds.low) | np.isfinite(bounds.high)
         needed = np.where(joints.is_velocity, has_range, joints.is_relative | (self._governor is None))
@@ -246,8 +248,7 @@ class ControlLoop:
         return governor.move(target, self._pose)
 
     def _sample(self, figure: str, change: np.ndarray) -> None:
-        weighted = change * self._jump_weights
-        self.record.samples[figure].append(math.sqrt(weighted @ weighted))
+        self.record.samples[figure].append(math.hypot(*(change * self._jump_weights).tolist()))
 
     @property
     def _expected_wait_s(self) -> float:

@@ -40,7 +40,8 @@ MODES = {
         Mode("rtc", "ahead", guided=True),
     )
 }
-DEFAULT_MODE = "rtc"
+DEFAULT_MODE = "async"
+"""It succeeds most often in the comparison in docs/simulation.md."""
 
 
 def mode_named(name: str, modes: dict[str, Mode] = MODES) -> Mode:

@@ -10,7 +10,7 @@ import numpy as np
 from taktd.robots.control.command import Hold
 from taktd.robots.wire import Jpeg, Value, shown
 
-_SAMPLES_PER_AXIS = 24
+_SAMPLE_VALUES = 512
 _CLOCK_SLACK_S = 0.1
 
 
@@ -50,7 +50,8 @@ class Watch:
 
     def _follow(self, name: str, frame: np.ndarray, now_s: float, limit_s: float) -> _Picture:
         """A few pixels settle it on most ticks. Whole frames are compared only once those have long stood still."""
-        sample = frame[tuple(slice(None, None, size // _SAMPLES_PER_AXIS + 1) for size in frame.shape)].tobytes()
+        middle = frame.size // 2
+        sample = frame.flat[middle : middle + _SAMPLE_VALUES].tobytes()
         picture = self._pictures.get(name)
         if picture is None or picture.sample != sample:
             return _Picture(sample, now_s)

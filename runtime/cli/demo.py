@@ -16,7 +16,7 @@ def demo(
     output: Annotated[Path, typer.Option(metavar="DIR", help="Where to leave the pictures.")] = Path("taktd-demo"),
     episodes: Annotated[int, typer.Option(min=1, max=100, help="The second four have the object moved.")] = 8,
     mode: Annotated[str, typer.Option(metavar="M", help="sync, async, ensemble or rtc.")] = DEFAULT_MODE,
-    delay_ms: Annotated[int, typer.Option(min=0, max=1000, help="Added to each request, as a large model would.")] = 60,
+    delay_ms: Annotated[int, typer.Option(min=0, max=1000, help="Hold each answer back to this latency.")] = 60,
     replay: Annotated[bool, typer.Option("--replay", help="Replay a recording, even if the simulator works.")] = False,
 ) -> None:
     """Drive a simulated robot through a daemon in real time, and leave a video and a timeline."""
@@ -40,7 +40,7 @@ def demo(
         ) from cause
 
     print_line("Replaying a recorded episode: its pictures do not react to the actions." if replay else "Simulating.")
-    print_line(f"Starting a daemon with the built-in policy. Each request is delayed by {delay_ms} ms on purpose.")
+    print_line(f"Starting a daemon with the built-in policy. Its answers are held back to {delay_ms} ms, on purpose.")
     stage = RecordedStage() if replay else SimulatedStage(episodes)
     try:
         run = run_demo(stage, mode, delay_ms / 1e3, print_line)

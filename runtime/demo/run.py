@@ -17,7 +17,7 @@ from taktd.runtime.launch import launch_daemon
 
 
 class DelayedClient(Client):
-    """Makes a small model answer as late as a large one."""
+    """Makes a small model answer as late as a large one: no sooner than `delay_s` after the request."""
 
     def __init__(self, endpoint: str, delay_s: float) -> None:
         super().__init__(endpoint)
@@ -25,7 +25,7 @@ class DelayedClient(Client):
 
     def predict(self, observation: Mapping[str, object], **options: Any) -> Chunk:
         chunk = super().predict(observation, **options)
-        time.sleep(self.delay_s)
+        time.sleep(max(self.delay_s - chunk.timing.round_trip_ms / 1e3, 0))
         return chunk
 
 

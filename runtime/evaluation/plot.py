@@ -39,5 +39,5 @@ def plot_sweep(results: Sequence[Result], path: Path) -> None:
         panel.grid(alpha=0.3)
     figure.axes[0].set_ylabel("success (%), with 95% interval")
     if in_label:
-        figure.axes[0].legend()
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(path, dpi=110)

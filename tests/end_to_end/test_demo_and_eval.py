@@ -46,7 +46,9 @@ def test_serve_without_a_bundle_serves_a_policy_that_sees_no_object_state():
 
 
 def test_the_policy_needs_its_camera_and_its_instruction(simulator, tmp_path):
-    result = evaluate("--episodes", 8, "--control", "all", "--delay-ticks", 8, "--plot", tmp_path / "sweep.png")
+    result = evaluate(
+        "--episodes", 8, "--control", "all", "--mode", "rtc", "--delay-ticks", 8, "--plot", tmp_path / "sweep.png"
+    )
     whole, blind, misled = (cell["successes"] for cell in result["cells"])
     assert whole >= 7
     assert max(blind, misled) <= 1
