@@ -23,4 +23,8 @@ class Session(Protocol):
 class Backend(Protocol):
     name: str
 
-    def load(self, path: Path) -> Session: ...
+    def lanes_for(self, frames: int) -> int:
+        """How many of a request's frames to encode at the same time."""
+
+    def load(self, path: Path, lanes: int = 1) -> Session:
+        """The session may be run from `lanes` threads at once."""

@@ -46,9 +46,14 @@ class CpuBackend:
         self._threads = threads or _default_threads()
         self._trace_folder = trace_folder
 
-    def load(self, path: Path) -> CpuSession:
+    def lanes_for(self, frames: int) -> int:
+        """Threads that share an operator wait for the slowest after each one. With a frame each, they never wait."""
+        threads = self._threads or os.cpu_count() or 1
+        return threads if frames and frames % threads == 0 else 1
+
+    def load(self, path: Path, lanes: int = 1) -> CpuSession:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._threads
+        options.intra_op_num_threads = self._threads if lanes == 1 else 1
         options.log_severity_level = _LOG_FATAL_ONLY
         # Each graph has its own threads. Left spinning, they would slow the next graph and burn power when idle.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,16 +47,21 @@ class _Laps:
 class Policy:
     """Keeps nothing from one request to the next. Use it from one thread at a time."""
 
-    def __init__(self, spec: PolicySpec, stages: Sequence[LoadedStage], folder: Path) -> None:
+    def __init__(self, spec: PolicySpec, stages: Sequence[LoadedStage], folder: Path, camera_lanes: int = 1) -> None:
         check_wiring(spec, stages)
         self.spec = spec
         self._stages = stages
         self._instructions = InstructionEncoder(spec.instruction, folder)
+        self._map = map if camera_lanes == 1 else ThreadPoolExecutor(camera_lanes, "taktd-camera").map
         self._rng = np.random.default_rng()
 
     @classmethod
     def load(cls, spec: PolicySpec, stages: Sequence[Stage], folder: Path, backend: Backend) -> "Policy":
-        return cls(spec, [(stage, backend.load(folder / stage.file)) for stage in stages], folder)
+        lanes = backend.lanes_for(sum(camera.required for camera in spec.cameras))
+        loaded = [
+            (stage, backend.load(folder / stage.file, lanes if stage.role == "camera" else 1)) for stage in stages
+        ]
+        return cls(spec, loaded, folder, lanes)
 
     # Overflow ends in the check for finite actions, with a better message than numpy's warning.
     @np.errstate(all="ignore")
@@ -72,8 +78,7 @@ class Policy:
         }
         laps.book("prepare")
 
-        encoded = [self._run("camera", _camera_tensors(view), laps) for view in observation.views]
-        tensors |= {name: np.concatenate([outputs[name] for outputs in encoded]) for name in encoded[0]}
+        tensors |= self._encode_views(observation.views, laps)
         self._run("encode", tensors, laps)
         for step in range(spec.solver.steps):
             tensors |= {"noisy_actions": actions[None], "step": np.array([step], np.int64)}
@@ -87,6 +92,17 @@ class Policy:
             raise InferenceError("the model gave NaN or infinite actions. Check that the state is in training's units.")
         laps.book("finish")
         return Prediction(actions, tensors.get("latents"), laps.totals_ms, observation.warnings)
+
+    def _encode_views(self, views: Sequence[View], laps: _Laps) -> dict[str, Array]:
+        """The last camera stage's outputs, joined over the views."""
+        known = [_camera_tensors(view) for view in views]
+        encoded: list[dict[str, Array]] = [{}]
+        for stage, session in self._stages:
+            if stage.role == "camera":
+                encoded = list(self._map(session.run, known))
+                known = [tensors | outputs for tensors, outputs in zip(known, encoded, strict=True)]
+                laps.book(stage.name)
+        return {name: np.concatenate([outputs[name] for outputs in encoded]) for name in encoded[0]}
 
     def _run(self, role: Role, tensors: dict[str, Array], laps: _Laps) -> dict[str, Array]:
         """Run the role's stages in order, adding their outputs to `tensors`. Returns those of the last."""

@@ -7,12 +7,26 @@ import pytest
 from safetensors.numpy import load_file
 
 import support
-from support import LEROBOT, STATE, TOP, WRIST, assert_matches_lerobot, copy_checkpoint, load, make_bundle
+from support import (
+    LEROBOT,
+    STATE,
+    TOP,
+    WRIST,
+    assert_lerobots_actions,
+    assert_matches_lerobot,
+    copy_checkpoint,
+    lerobot_case,
+    load,
+    make_bundle,
+)
+from taktd.engines.backends import select_backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.policy_spec import Images, ImageSize
+from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import InputError
 from taktd.engines.graph import layers
 from taktd.engines.graph.image import resize_graph
+from taktd.engines.model import Model
 from taktd.engines.policy.frames import fitted_size
 
 VARIANTS = sorted(path.parent.name for path in LEROBOT.glob("*/cases"))
@@ -104,3 +118,12 @@ def test_a_bundle_needs_nothing_outside_its_folder(checkpoint, tmp_path):
     shutil.rmtree(checkpoint)
     shutil.rmtree(backbone)
     assert_matches_lerobot(moved)
+
+
+@pytest.mark.parametrize(("threads", "lanes"), [(1, 1), (2, 2), (3, 1)])
+def test_the_cameras_keep_their_order_however_the_threads_share_them(fp32_bundle, threads, lanes):
+    backend = select_backend("cpu", threads)
+    assert backend.lanes_for(frames=2) == lanes
+    observation, answers = lerobot_case()
+    policy = Model.load(open_bundle(fp32_bundle), backend).policy
+    assert_lerobots_actions(policy.predict(observation, answers["noise"]).actions)
