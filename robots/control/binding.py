@@ -57,8 +57,10 @@ class Binding:
 
     def to_rows(self, ticks: np.ndarray, anchor: np.ndarray) -> np.ndarray:
         """The inverse, seen from a new pose."""
-        count = math.floor((len(ticks) - 1) * self.rows_per_tick + _ROUNDING) + 1
-        rows = self._resample(ticks, np.arange(count) / self.rows_per_tick, gripper_leads=True)
+        rows = ticks
+        if self.rows_per_tick != 1:
+            count = math.floor((len(ticks) - 1) * self.rows_per_tick + _ROUNDING) + 1
+            rows = self._resample(ticks, np.arange(count) / self.rows_per_tick, gripper_leads=True)
         actions = np.empty(rows.shape, np.float32)
         actions[:, self.joints.columns] = (rows - np.where(self.joints.is_relative, anchor, 0)) / self._slowing
         return actions
