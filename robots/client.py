@@ -42,8 +42,7 @@ class Client:
         self._jpeg_quality = jpeg_quality
         self._context: zmq.Context[Any] = zmq.Context()
         self._connection: Connection | None = None
-        self._description: dict[str, Any] | None = None
-        self._has_answered = False
+        self._is_ready = self._has_answered = False
         self._logged_warnings: tuple[str, ...] = ()
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
@@ -106,7 +105,7 @@ class Client:
     def connected(self) -> bool:
         """Whether the last prediction's connection is still open. It waits its turn, but sends nothing."""
         with self._lock:
-            return self._description is not None and self._connection is not None and not self._connection.is_lost()
+            return self._is_ready and self._connection is not None and not self._connection.is_lost()
 
     def close(self) -> None:
         """Returns promptly, also when another thread is waiting for a reply."""
@@ -139,10 +138,9 @@ class Client:
 
     def _await_ready(self, deadline_s: float) -> None:
         """The handshake, once per connection: frames go only to a daemon that has answered and is ready."""
-        while self._description is None:
-            description = self._ask("describe", deadline_s)
-            if description.get("ready"):
-                self._description = description
+        while not self._is_ready:
+            if self._ask("describe", deadline_s).get("ready"):
+                self._is_ready = True
             elif deadline_s - time.monotonic() < 2 * _STARTING_POLL_S:
                 raise failure("not_ready", f"the daemon at {self.endpoint} is still loading and verifying its models")
             else:
@@ -170,7 +168,7 @@ class Client:
         if self._connection is not None:
             self._has_answered = self._connection.answered
             self._connection.close()
-        self._connection = self._description = None
+        self._connection, self._is_ready = None, False
 
     def _prediction_request(self, observation: Mapping[str, object], model: str | None, **arrays: object) -> Message:
         if not isinstance(model, str | None):
