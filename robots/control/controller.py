@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from taktd.robots.control.verdict import Verdict
 from taktd.robots.control.watch import Watch
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.observations import made_up_observation
-from taktd.robots.profiles import load_limits
+from taktd.robots.profiles.profile import is_urdf_path, load_limits
 from taktd.robots.wire import shown
 
 _log = logging.getLogger("taktd.control")
@@ -69,7 +69,8 @@ class Controller:
         self._given_facts = policy_hz, action_space
         description = client.describe_model(model)
         binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz)
-        if joints is None and _is_urdf(limits) and (np.diff(binding.joints.columns) < 0).any():
+        # A URDF's order is an accident of its exporter: the SO-101's begins with the gripper.
+        if joints is None and is_urdf_path(limits) and (np.diff(binding.joints.columns) < 0).any():
             order = f"the URDF lists the joints as {binding.joints.limits.listing}, and the policy in another order"
             raise failure("invalid_argument", f"{order}. Say with joints= in which order your robot has them.")
         self._loop = ControlLoop(binding, settings, LatencyEstimate())
@@ -240,11 +241,6 @@ def _robot_limits(limits: Limits | str | PathLike[str] | None, joints: Sequence[
     if isinstance(joints, str) or not all(isinstance(name, str) for name in joints):
         raise failure("invalid_argument", f"joints: expected a list of names, got {shown(joints)}")
     return Limits([Joint(name) for name in joints]) if limits is None else limits.select(joints)
-
-
-def _is_urdf(limits: object) -> bool:
-    """A URDF's order is an accident of its exporter: the SO-101's begins with the gripper."""
-    return isinstance(limits, str | PathLike) and fspath(limits).lower().endswith(".urdf")
 
 
 def _measure_latency(client: Client, description: Mapping[str, Any], latency: LatencyEstimate) -> None:

@@ -32,6 +32,10 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
+def is_urdf_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".urdf", ".xacro")
+
+
 def load_limits(source: str | os.PathLike[str]) -> Limits:
     """From the name of a built-in profile, the path of a .toml profile, or the path of a .urdf in radians."""
     if not isinstance(source, str | os.PathLike):
@@ -41,7 +45,7 @@ def load_limits(source: str | os.PathLike[str]) -> Limits:
     path = Path(source)
     if path.suffix.lower() == ".toml":
         return _read_profile(path)
-    if path.suffix.lower() in (".urdf", ".xacro"):
+    if is_urdf_path(path):
         return read_urdf(path)
     raise refusal(
         "limits",

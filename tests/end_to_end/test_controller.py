@@ -221,8 +221,9 @@ def test_the_bundles_facts_cannot_be_contradicted(counting):
         Controller(client, action_space="velocity")
 
 
-def test_a_urdfs_limits_apply_and_its_order_is_not_trusted(counting, at_zero, tmp_path):
-    urdf = tmp_path / "arm.urdf"
+@pytest.mark.parametrize("name", ["arm.urdf", "arm.xacro"])
+def test_a_urdfs_limits_apply_and_its_order_is_not_trusted(counting, at_zero, tmp_path, name):
+    urdf = tmp_path / name
     joint = '<joint name="{}" type="revolute"><limit lower="-300" upper="300" velocity="15"/></joint>'
     urdf.write_text(f"<robot>{''.join(map(joint.format, reversed(JOINTS)))}</robot>")
     with Client(counting, 60) as client:
