@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A Jetson's TensorRT belongs to the system's Python.
+VENV_FLAGS := $(if $(wildcard /etc/nv_tegra_release),--system-site-packages)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test lint wheel-check
+.PHONY: install demo test test-gpu lint wheel-check
 
 # Only what converting and serving need. Afterwards: . .venv/bin/activate
 install: $(VENV)/.installed
@@ -13,8 +15,15 @@ demo: $(VENV)/.installed
 	-$(MAKE) --no-print-directory $(VENV)/.installed-sim
 	$(BIN)/taktd demo
 
-test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest
+test: $(VENV)/.installed-dev $(VENV)/.vendor-apis
+	$(BIN)/python -m pytest --numprocesses 2
+
+# On a machine with a GPU. Whichever of the two extras does not install is reported, and the other is still tested.
+test-gpu: $(VENV)/.installed
+	$(INSTALL) '.[dev]'
+	-$(BIN)/python -m pip install --quiet --editable '.[cuda]'
+	-PATH="$$PATH:/usr/local/cuda/bin" $(BIN)/python -m pip install --quiet --editable '.[tensorrt]'
+	$(BIN)/python tools/gpu_report.py gpu-report.md $(BUNDLES)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -26,7 +35,7 @@ wheel-check: $(VENV)/.installed-dev
 	bash .ci/check-wheel $(abspath $(BIN)/python)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(INSTALL) .
 	touch $@
 
@@ -36,4 +45,8 @@ $(VENV)/.installed-sim: $(VENV)/.installed
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) '.[dev,sim]'
+	touch $@
+
+$(VENV)/.vendor-apis: $(VENV)/.installed tools/vendor_apis.py
+	$(BIN)/python tools/vendor_apis.py fetch $(VENV)/vendor-apis
 	touch $@

@@ -9,3 +9,5 @@ Array = NDArray[Any]
 Floats = NDArray[np.float32]
 Frame = NDArray[np.uint8]
 """One RGB image: (height, width, 3)."""
+Shape = tuple[int | None, ...]
+"""None stands for an axis of any length."""

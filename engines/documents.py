@@ -1,6 +1,7 @@
-"""JSON files that people save and edit, read into checked types."""
+"""JSON and TOML files that people save and edit, read into checked types."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,9 +9,15 @@ from pydantic import BaseModel, ValidationError
 
 from taktd.engines.errors import EngineError
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_JSON_BYTES = 64 * 2**20
+_MAX_TOML_BYTES = 2**20
 _MAX_PROBLEMS_SHOWN = 8
 
 
@@ -27,6 +34,21 @@ def read_json(path: Path, error: type[EngineError]) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise error(f"{path} must hold a JSON object, not a {type(document).__name__}")
     return document
+
+
+def read_toml(path: Path, error: type[EngineError]) -> dict[str, Any]:
+    """In the same encodings as JSON, and with any line ends."""
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_TOML_BYTES:
+            raise error(f"{path}: expected a TOML file of at most {_MAX_TOML_BYTES // 2**20} MiB. Check the path.")
+        data = path.read_bytes()
+        return tomllib.loads(data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from cause
+    except UnicodeError as cause:
+        raise error(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path} is not valid TOML: {cause}") from cause
 
 
 def parse(model: type[Model], document: object, where: object, error: type[EngineError]) -> Model:

@@ -22,6 +22,10 @@ class BackendError(EngineError):
     """The requested backend cannot be used."""
 
 
+class FormatError(BackendError):
+    """The backend works, but this GPU or TensorRT cannot run the bundle's number format or plan."""
+
+
 class CaseError(EngineError):
     """A reference or calibration case cannot be used."""
 
@@ -32,6 +36,18 @@ class InputError(EngineError):
 
 class InferenceError(EngineError):
     """The model failed on an observation that it had accepted."""
+
+
+class DeviceError(InferenceError):
+    """The GPU reported an error, and still works."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The GPU's memory is full, or would be."""
+
+
+class DeviceLostError(DeviceError):
+    """The CUDA context is poisoned: nothing in this process can use the GPU again."""
 
 
 def listing(names: Iterable[str]) -> str:

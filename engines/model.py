@@ -8,6 +8,7 @@ from taktd.engines.bundle.manifest import Variant
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, CaseError
 from taktd.engines.policy.pipeline import Policy
+from taktd.engines.progress import Progress, quiet
 from taktd.engines.verify.cases import Case, read_case
 from taktd.engines.verify.compare import Report, compare
 
@@ -19,10 +20,11 @@ class Model:
     policy: Policy
 
     @classmethod
-    def load(cls, bundle: Bundle, backend: Backend) -> "Model":
+    def load(cls, bundle: Bundle, backend: Backend, progress: Progress = quiet) -> "Model":
         bundle.check_files()
-        variant = bundle.variant_for(backend.name)
-        return cls(bundle, variant, Policy.load(bundle.manifest.policy, variant.stages, bundle.folder, backend))
+        variant = backend.variant_of(bundle)
+        policy = Policy.load(bundle.manifest.policy, variant.stages, bundle.folder, backend, progress)
+        return cls(bundle, variant, policy)
 
     def verify(self, cases: Iterable[Case]) -> Report:
         calibration = self.variant.calibration

@@ -21,6 +21,9 @@ ErrorCode = Literal[
     "incompatible_model",
     "infeasible",
     "inference_failed",
+    "device_error",
+    "out_of_memory",
+    "device_lost",
     "internal",
 ]
 
@@ -59,7 +62,7 @@ _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
     ),
     ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol"),
     UnavailableError: ("not_ready", "busy", "expired", "shutting_down", "unreachable", "timeout", "connection_lost"),
-    ModelError: ("inference_failed", "internal"),
+    ModelError: ("inference_failed", "device_error", "out_of_memory", "device_lost", "internal"),
 }
 
 

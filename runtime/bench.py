@@ -1,6 +1,7 @@
 """Latency of a daemon's model, measured through the real client."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,34 @@ def bench(client: Client, model: str | None, task: str, requests: int, warmup: i
     description = client.describe_model(model)
     observation = made_up_observation(description["inputs"], task)
     chunks = [client.predict(observation, model=model) for _ in range(warmup + requests)][warmup:]
+    health = client.health()
     return {
         "model": description["name"],
-        "precision": description["precision"],
-        "backend": description["backend"],
+        **{key: description[key] for key in ("precision", "backend", "device", "emulated")},
+        "cuda_graphs": next(entry for entry in health["models"] if entry["name"] == description["name"])["cuda_graphs"],
         "frames": [list(value.shape) for value in observation.values() if np.ndim(value) == 3],
         **summarize(chunks),
-        **client.health()["memory"],
+        **health["memory"],
+    }
+
+
+def gpu_figures(folder: Path, result: dict[str, Any], without_graphs: dict[str, Any]) -> dict[str, Any]:
+    """From two runs of `bench` on this machine's GPU, whose daemons have ended."""
+    from taktd.engines.backends.gpu import bandwidth
+    from taktd.engines.bundle.store import open_bundle
+
+    bundle, floor = open_bundle(folder), None
+    weight_bytes = bandwidth.weight_traffic_bytes(bundle.manifest.policy, bundle.variant_for(result["backend"]))
+    if weight_bytes is not None:
+        bytes_per_s = bandwidth.measure_bytes_per_s()
+        floor_ms = 1e3 * weight_bytes / bytes_per_s
+        share = floor_ms / result["stages_ms"]["gpu"]["p50"]
+        floor = {"weight_bytes": weight_bytes, "bytes_per_s": bytes_per_s, "floor_ms": floor_ms, "share": share}
+    speedup = without_graphs["engine_ms"]["p50"] / result["engine_ms"]["p50"]
+    return {
+        "without_cuda_graphs_ms": without_graphs["engine_ms"],
+        "cuda_graphs_speedup": speedup if result["cuda_graphs"] == "on" else None,
+        "bandwidth_floor": floor,
     }
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from taktd.engines.progress import Progress, quiet
 from taktd.runtime.errors import StartupError
 
 _STOP_TIMEOUT_S = 15.0
@@ -24,15 +25,23 @@ class Daemon:
 
 @contextmanager
 def launch_daemon(
-    arguments: Sequence[str], *, bind: str = "tcp://127.0.0.1:0", until: str = "ready", timeout_s: float = 600.0
+    arguments: Sequence[str],
+    *,
+    bind: str = "tcp://127.0.0.1:0",
+    until: str = "ready",
+    timeout_s: float = 600.0,
+    progress: Progress = quiet,
 ) -> Iterator[Daemon]:
-    """Run `taktd serve ARGUMENTS` until the block ends. `until` is "ready" or "listening"."""
+    """Run `taktd serve ARGUMENTS` until the block ends. `until` is "ready" or "listening".
+
+    `timeout_s` is the longest silence, since building engines may take longer. `progress` is told of the build.
+    """
     command = [sys.executable, "-m", "taktd.runtime", "serve", "--bind", bind, *arguments]
     with tempfile.NamedTemporaryFile(prefix="taktd-", suffix=".log") as log_file:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log_file, stderr=log_file)
         try:
             log = Path(log_file.name)
-            yield Daemon(_await_endpoint(process, log, until, timeout_s), process, log)
+            yield Daemon(_await_endpoint(process, log, until, timeout_s, progress), process, log)
         finally:
             process.terminate()
             try:
@@ -42,11 +51,17 @@ def launch_daemon(
                 process.wait()
 
 
-def _await_endpoint(process: "subprocess.Popen[bytes]", log: Path, until: str, timeout_s: float) -> str:
-    deadline_s = time.monotonic() + timeout_s
+def _await_endpoint(
+    process: "subprocess.Popen[bytes]", log: Path, until: str, timeout_s: float, progress: Progress
+) -> str:
+    deadline_s, seen = time.monotonic() + timeout_s, 0
     while True:
         exited = process.poll() is not None
         text = log.read_text(errors="replace")
+        if (complete := text.rfind("\n") + 1) > seen:
+            for step in re.findall(r": (Building .*)", text[seen:complete]):
+                progress(step)
+            deadline_s, seen = time.monotonic() + timeout_s, complete
         if match := re.search(rf"^{until} on (.+)\n", text, re.MULTILINE):
             return match[1]
         if exited or time.monotonic() > deadline_s:

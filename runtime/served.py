@@ -4,15 +4,16 @@ import logging
 import threading
 import time
 from collections import Counter, deque
+from functools import partial
 from typing import Any
 
-from taktd.engines.backends.base import Backend
+from taktd.engines.backends.placement import Choice
 from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import Bundle, MappedFiles
-from taktd.engines.errors import InferenceError, InputError
+from taktd.engines.bundle.store import MappedFiles
+from taktd.engines.errors import DeviceError, DeviceLostError, InferenceError, InputError, OutOfMemoryError
 from taktd.engines.model import Model
 from taktd.engines.verify.compare import Report
-from taktd.robots.errors import TaktdError, failure
+from taktd.robots.errors import ErrorCode, ModelError, TaktdError, failure
 from taktd.robots.jpeg import decode_jpegs
 from taktd.robots.wire import Message
 from taktd.runtime.requests import PredictRequest
@@ -20,15 +21,22 @@ from taktd.telemetry.latency import percentiles_ms
 
 _log = logging.getLogger("taktd")
 _LATENCY_WINDOW = 1000
+# The most specific first.
+_CODES: dict[type[Exception], ErrorCode] = {
+    InputError: "invalid_observation",
+    DeviceLostError: "device_lost",
+    OutOfMemoryError: "out_of_memory",
+    DeviceError: "device_error",
+    InferenceError: "inference_failed",
+}
+_IN_HEALTH = ("name", "kind", "family", "backend", "device", "precision", "emulated", "fingerprint")
 
 
 class ServedModel:
-    def __init__(self, name: str, bundle: Bundle, backend: Backend) -> None:
+    def __init__(self, name: str, choice: Choice) -> None:
         self.name = name
-        self._bundle = bundle
-        self._backend = backend
-        precision = bundle.variant_for(backend.name).precision
-        self.description = {"name": name, "backend": backend.name, "precision": precision} | describe(bundle)
+        self._choice, self._bundle = choice, choice.bundle
+        self.description = {"name": name} | choice.summary | describe(choice.bundle)
         self._model: Model | None = None
         self._verification: Report | None = None
         self._lock = threading.Lock()
@@ -38,13 +46,27 @@ class ServedModel:
         self._fault: str | None = None
 
     def load(self) -> None:
-        _log.info("%s: loading %s", self.name, self._bundle.folder)
+        _log.info("%s: loading %s as %s", self.name, self._bundle.folder, self._choice)
         self._files = MappedFiles(self._bundle)
-        model = Model.load(self._bundle, self._backend)
+        model = Model.load(self._bundle, self._choice.backend, partial(_log.info, "%s: %s", self.name))
         _log.info("%s: replaying %d reference cases", self.name, len(self._bundle.manifest.cases))
         self._verification = model.prove()
         self._model = model
         _log.info("%s: verified, with an RMS error of %.2g σ", self.name, self._verification.action_rms_sigma)
+        for warning in self.warnings():
+            _log.warning("%s", warning)
+
+    def warnings(self) -> list[str]:
+        """Ways in which it runs slower than it could."""
+        warnings = []
+        if self._choice.backend.emulates:
+            precision = self.description["precision"]
+            warnings.append(f"{self.name} is emulated on the CPU, which shows {precision}'s accuracy and not its speed")
+        if self._choice.leaves_a_gpu_unused:
+            warnings.append(f"{self.name} runs on the CPU, though this machine has a GPU: {self._choice.reason}")
+        if (graphs := self._cuda_graphs()) not in (None, "on", "off"):
+            warnings.append(f"{self.name} runs without CUDA graphs, since their capture {graphs}")
+        return warnings
 
     def answer(self, request: PredictRequest, received_s: float) -> Message:
         """`received_s` is on the perf_counter clock."""
@@ -52,10 +74,8 @@ class ServedModel:
             return self._predict(request, received_s)
         except TaktdError as error:
             refusal = error
-        except InputError as error:
-            refusal = failure("invalid_observation", str(error))
-        except InferenceError as error:
-            refusal = failure("inference_failed", str(error))
+        except (InputError, InferenceError) as error:
+            refusal = failure(next(code for kind, code in _CODES.items() if isinstance(error, kind)), str(error))
         except Exception as error:  # One request's bug must not take the daemon from the other robots.
             _log.exception("%s: unexpected failure", self.name)
             refusal = failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details")
@@ -65,7 +85,7 @@ class ServedModel:
     def count(self, error: TaktdError) -> None:
         with self._lock:
             self._errors[error.code] += 1
-            if error.code in ("inference_failed", "internal"):
+            if isinstance(error, ModelError):
                 self._fault = str(error)
 
     def health(self) -> dict[str, Any]:
@@ -76,9 +96,9 @@ class ServedModel:
             figures = ("passed", "action_max_sigma", "action_rms_sigma", "latent_drift")
             sources = sorted({case.answers_from for case in self._bundle.manifest.cases})
             verification = {name: getattr(report, name) for name in figures} | {"answers_from": sources}
-        return {
-            key: self.description[key] for key in ("name", "kind", "family", "backend", "precision", "fingerprint")
-        } | {
+        return {key: self.description[key] for key in _IN_HEALTH} | {
+            "backend_reason": self._choice.reason,
+            "cuda_graphs": self._cuda_graphs(),
             "status": "starting" if self._model is None else "degraded" if fault else "ok",
             "fault": fault,
             "verification": verification,
@@ -86,6 +106,9 @@ class ServedModel:
             "errors": errors,
             "engine_ms": percentiles_ms(engine_ms),
         }
+
+    def _cuda_graphs(self) -> str | None:
+        return self._model.policy.runner.cuda_graphs if self._model else None
 
     def _predict(self, request: PredictRequest, received_s: float) -> Message:
         assert self._model is not None
@@ -96,7 +119,7 @@ class ServedModel:
         observation = decode_jpegs(request.observation)
         decoded_s = time.perf_counter()
         self._files.check_unchanged()
-        prediction = self._model.policy.predict(observation, request.noise, request.prefix)
+        prediction = self._model.policy.predict(observation, request.noise, request.prefix, with_latents=False)
         self._files.check_unchanged()
         engine_ms = 1e3 * (time.perf_counter() - decoded_s)
         with self._lock:

@@ -11,6 +11,7 @@ from typing import Any
 
 import zmq
 
+from taktd.engines.backends.placement import Placement
 from taktd.robots.wire import MAX_MESSAGE_BYTES, Buffer
 from taktd.runtime import endpoint
 from taktd.runtime.served import ServedModel
@@ -26,7 +27,7 @@ _UNREAD_REQUESTS = 8
 
 
 class Server:
-    def __init__(self, models: Sequence[ServedModel], bind: str, *, insecure: bool = False) -> None:
+    def __init__(self, models: Sequence[ServedModel], devices: Placement, bind: str, *, insecure: bool = False) -> None:
         self._context: zmq.Context[Any] = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
         self._router.linger = _LAST_REPLIES_MS
@@ -47,7 +48,7 @@ class Server:
         self._waker.setblocking(False)
         self._outbox: deque[list[Buffer]] = deque()
         self._stop_requested = False
-        self._worker = Worker(models, on_change=self._wake)
+        self._worker = Worker(models, devices, on_change=self._wake)
         self._service = Service(models, self._worker, warnings)
 
     def run(self) -> bool:

@@ -110,6 +110,6 @@ class Service:
             "busy": self._worker.busy,
             "waiting": self._worker.waiting,
             "memory": resident_memory(),
-            "warnings": self._warnings,
+            "warnings": self._warnings + [text for model in self._models.values() for text in model.warnings()],
             "models": models,
         }

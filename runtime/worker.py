@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from taktd.engines.backends.placement import Placement
+from taktd.engines.errors import DeviceLostError
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Message
 from taktd.runtime.requests import PredictRequest
@@ -23,8 +25,9 @@ class Job:
 
 
 class Worker:
-    def __init__(self, models: Sequence[ServedModel], on_change: Callable[[], None]) -> None:
+    def __init__(self, models: Sequence[ServedModel], devices: Placement, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the worker becomes ready, and when it has finished."""
+        self._devices = devices
         self.ready = self.busy = self.finished = False
         self.failure: BaseException | None = None
         self._models = models
@@ -56,17 +59,30 @@ class Worker:
 
     def _run(self) -> None:
         try:
-            for model in self._models:
-                model.load()
-            self.ready = True
-            self._on_change()
-            while (job := self._jobs.get()) is not None:
-                job.respond(self._outcome(job))
+            with self._devices:
+                self._work()
         except BaseException as error:
             self.failure = error
-        finally:
-            self.finished = True
-            self._on_change()
+        self._stopping = self.finished = True
+        self._on_change()
+        if isinstance(self.failure, DeviceLostError):
+            # PyCUDA would abort the process, before the last replies are out, if this thread ended with its context.
+            threading.Event().wait()
+
+    def _work(self) -> None:
+        for model in self._models:
+            model.load()
+        self.ready = True
+        self._on_change()
+        lost = None
+        while (job := self._jobs.get()) is not None:
+            outcome = self._outcome(job)
+            if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
+                lost = DeviceLostError(str(outcome))
+                self.stop()
+            job.respond(outcome)
+        if lost:
+            raise lost
 
     def _outcome(self, job: Job) -> Message | TaktdError:
         if self._stopping:

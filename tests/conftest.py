@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 import shutil
 
@@ -7,8 +9,16 @@ from hypothesis import settings
 
 # No test may reach Hugging Face; the library reads this once, at import.
 os.environ["HF_HUB_OFFLINE"] = "1"
-pytest.register_assert_rewrite("support")
+# Hundreds of processes are started, and each would compile taktd again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Tests that want a GPU, or its double, ask for it.
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+pytest.register_assert_rewrite("support", "gpu_support")
 
+import doubles  # noqa: E402
+from doubles.gpu import GPU  # noqa: E402
+from gpu_support import GpuProcesses, make_gpu_bundle  # noqa: E402
 from support import copy_checkpoint, edited_json, lerobot_case, make_bundle  # noqa: E402
 from taktd.robots import Client  # noqa: E402
 from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator  # noqa: E402
@@ -16,6 +26,44 @@ from taktd.runtime.launch import launch_daemon  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run the conformance suite on this machine's GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--real-gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """The doubles, in this process. Any misuse or leak fails the test."""
+    GPU.reset()
+    doubles.install(monkeypatch)
+    monkeypatch.setenv("TAKTD_CACHE_DIR", str(tmp_path / "cache"))
+    yield GPU
+    if GPU.problems():
+        gc.collect()  # A test's own traceback may hold on to an object.
+    assert not GPU.problems()
+
+
+@pytest.fixture
+def gpu_processes(monkeypatch, tmp_path):
+    """The doubles, in every process that the test starts."""
+    return GpuProcesses(monkeypatch, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def gpu_bundle(tmp_path_factory):
+    """By precision and checkpoint, made when first asked for."""
+
+    @functools.cache
+    def made(precision="fp32", name="default"):
+        return make_gpu_bundle(tmp_path_factory.mktemp(f"{name}-{precision}"), precision, name)
+
+    return made
 
 
 @pytest.fixture(scope="session")

@@ -36,9 +36,9 @@ def copy_checkpoint(name, destination):
     return destination
 
 
-def make_bundle(checkpoint, *, precision="fp32", cases=None, calibration=None, **hints):
+def make_bundle(checkpoint, *, precision="fp32", cases=None, calibration=None, only_for="cpu", **hints):
     destination = checkpoint.with_name(f"bundle-{precision}")
-    options = ConvertOptions(precision, calibration, cases, replace=True, hints=Hints(**hints))
+    options = ConvertOptions(precision, calibration, cases, replace=True, hints=Hints(**hints), only_for=only_for)
     return convert(str(checkpoint), destination, options)[0]
 
 

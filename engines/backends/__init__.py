@@ -1,11 +1,41 @@
-"""Backends run graphs. A backend that is asked for by name is never swapped for another."""
+"""Backends run graphs. One that is asked for by name is never swapped for another."""
+
+import importlib
 
 from taktd.engines.backends.base import Backend
-from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.backends.gpu.driver import probe_gpu
 from taktd.engines.errors import BackendError
 
+GPU_BACKENDS = ("tensorrt", "cuda")
+"""The best first."""
 
-def select_backend(name: str = "auto", threads: int | None = None) -> Backend:
-    if name in ("auto", CpuBackend.name):
+_INSTALL = {
+    "tensorrt": "In taktd's folder, run: pip install '.[tensorrt]'. On a Jetson it comes with JetPack: make the "
+    "virtual environment with --system-site-packages",
+    "pycuda.driver": "With CUDA's nvcc on the PATH, run in taktd's folder: pip install '.[tensorrt]'",
+}
+
+
+def select_backend(
+    name: str = "cpu", threads: int | None = None, *, cuda_graphs: bool = True, must_keep_plans: bool = False
+) -> Backend:
+    """Raises a BackendError that names the fix if it cannot be used."""
+    if name == "cpu":
+        from taktd.engines.backends.cpu import CpuBackend
+
         return CpuBackend(threads)
-    raise BackendError(f"this taktd has no {name} backend, only ONNX Runtime on the CPU. Use --backend cpu.")
+    if name not in GPU_BACKENDS:
+        raise BackendError(f"expected the backend cpu, cuda or tensorrt, got {name!r}")
+    gpu = probe_gpu()
+    if name == "cuda":
+        from taktd.engines.backends.gpu.ort_backend import CudaBackend
+
+        return CudaBackend(gpu, cuda_graphs)
+    for module, fix in _INSTALL.items():
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError) as cause:
+            raise BackendError(f"cannot import {module} ({cause}). {fix}") from cause
+    from taktd.engines.backends.gpu.trt_backend import TensorRtBackend
+
+    return TensorRtBackend(gpu, cuda_graphs, must_keep_plans=must_keep_plans)

@@ -1,30 +1,30 @@
-"""What a pipeline needs from whatever runs its graphs."""
+"""What a model needs from whatever runs its graphs."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
-from taktd.engines.arrays import Array
-
-Shape = tuple[int | None, ...]
-"""None stands for an axis of any length."""
-
-
-class Session(Protocol):
-    """One loaded graph."""
-
-    inputs: Mapping[str, Shape]
-    outputs: Mapping[str, Shape]
-
-    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """Take the inputs from `tensors` by name, and return outputs that the next run will not overwrite."""
+from taktd.engines.bundle.manifest import Stage, Variant
+from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.bundle.store import Bundle
+from taktd.engines.policy.runner import Runner
+from taktd.engines.progress import Progress
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    """Any thread may make one. The thread that loads a model must also run it, and close the backend."""
+
     name: str
+    device_name = "CPU"
+    emulates = False
+    """Whether it imitates a GPU's number formats, which shows their accuracy and nothing of their speed."""
 
-    def lanes_for(self, frames: int) -> int:
-        """How many of a request's frames to encode at the same time."""
+    def variant_of(self, bundle: Bundle) -> Variant:
+        """Raises if this backend cannot run the bundle."""
+        return bundle.variant_for(self.name)
 
-    def load(self, path: Path, lanes: int = 1) -> Session:
-        """The session may be run from `lanes` threads at once."""
+    @abstractmethod
+    def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> Runner: ...
+
+    def close(self) -> None:  # noqa: B027  (a CPU has nothing to give back)
+        """Give the device back. Its models cannot run afterwards."""

@@ -2,18 +2,22 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
-from taktd.engines.arrays import Array
-from taktd.engines.backends.base import Shape
+from taktd.engines.arrays import Array, Shape
+from taktd.engines.backends.base import Backend
+from taktd.engines.bundle.manifest import Stage
+from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import BundleError, InferenceError
+from taktd.engines.policy.host import HostRunner
+from taktd.engines.progress import Progress
 
 # ONNX Runtime's errors reach the user as exceptions; its log would only repeat them.
-_LOG_FATAL_ONLY = 4
+LOG_FATAL_ONLY = 4
 
 
 class CpuSession:
@@ -23,8 +27,8 @@ class CpuSession:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as cause:  # ONNX Runtime's exceptions have no base class of their own.
             raise BundleError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {cause}") from cause
-        self.inputs: Mapping[str, Shape] = _shapes(self._session.get_inputs())
-        self.outputs: Mapping[str, Shape] = _shapes(self._session.get_outputs())
+        self.inputs: Mapping[str, Shape] = shapes_of(self._session.get_inputs())
+        self.outputs: Mapping[str, Shape] = shapes_of(self._session.get_outputs())
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         try:
@@ -39,22 +43,31 @@ class CpuSession:
         return [event["args"] for event in events if event["cat"] == "Node" and event["name"].endswith("_kernel_time")]
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self, threads: int | None = None, *, trace_folder: Path | None = None) -> None:
         self._threads = threads or _default_threads()
         self._trace_folder = trace_folder
 
+    def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> HostRunner:
+        lanes = self.lanes_for(sum(camera.required for camera in spec.cameras))
+        loaded = [(stage, self.load(folder / stage.file, lanes if stage.role == "camera" else 1)) for stage in stages]
+        return HostRunner(spec, loaded, lanes)
+
     def lanes_for(self, frames: int) -> int:
-        """Threads that share an operator wait for the slowest after each one. With a frame each, they never wait."""
+        """How many of a request's frames to encode at the same time.
+
+        Threads that share an operator wait for the slowest after each one. With a frame each, they never wait.
+        """
         threads = self._threads or os.cpu_count() or 1
         return threads if frames and frames % threads == 0 else 1
 
     def load(self, path: Path, lanes: int = 1) -> CpuSession:
+        """The session may be run from `lanes` threads at once."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads if lanes == 1 else 1
-        options.log_severity_level = _LOG_FATAL_ONLY
+        options.log_severity_level = LOG_FATAL_ONLY
         # Each graph has its own threads. Left spinning, they would slow the next graph and burn power when idle.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if self._trace_folder is not None:
@@ -69,5 +82,5 @@ def _default_threads() -> int:
     return allowed if allowed < (os.cpu_count() or 0) else 0
 
 
-def _shapes(arguments: list[Any]) -> dict[str, Shape]:
+def shapes_of(arguments: list[Any]) -> dict[str, Shape]:
     return {item.name: tuple(size if isinstance(size, int) else None for size in item.shape) for item in arguments}

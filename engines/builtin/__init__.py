@@ -6,4 +6,6 @@ _FOLDER = Path(__file__).parent
 
 SIM_POLICY = {"fp32": _FOLDER / "sim-policy", "int8": _FOLDER / "sim-policy-int8"}
 """By precision."""
+SIM_CALIBRATION = _FOLDER / "sim-calibration"
+"""Observations from its training data, for making the other precisions."""
 SERVED_BY_DEFAULT = [SIM_POLICY["fp32"]]

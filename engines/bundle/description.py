@@ -25,12 +25,9 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "joints": spec.state.names,
         "statistics": spec.state.statistics,
     }
-    text = {
-        **_names(spec, spec.instruction.name),
-        "type": "text",
-        "required": True,
-        "max_tokens": spec.instruction.max_tokens,
-    }
+    inputs = [*cameras, state]
+    if text := spec.instruction:
+        inputs.append({**_names(spec, text.name), "type": "text", "required": True, "max_tokens": text.max_tokens})
     actions = {
         "name": "actions",
         "shape": [spec.action.rows, spec.action.size],
@@ -44,7 +41,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "kind": manifest.kind,
         "family": manifest.family,
         "fingerprint": bundle.fingerprint,
-        "inputs": [*cameras, state, text],
+        "inputs": inputs,
         "noise": {"shape": list(spec.noise_shape), "law": spec.solver.noise_law},
         "outputs": [actions],
     }

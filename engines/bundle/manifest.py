@@ -1,4 +1,7 @@
-"""manifest.json, format version 1. docs/bundles.md describes each field."""
+"""manifest.json, format versions 1 and 2. The second only adds to the first.
+
+docs/bundles.md describes each field.
+"""
 
 from collections import Counter
 from typing import Final, Literal
@@ -8,19 +11,39 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.schema import RelativePath, Section
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
+EMULATION = "emulation"
+"""In a variant's backends: a CPU can imitate it."""
 
-Precision = Literal["fp32", "int8"]
+Precision = Literal["fp32", "fp16", "int8", "fp8", "int4", "nvfp4"]
 Role = Literal["camera", "encode", "step"]
-AnswerSource = Literal["lerobot", "pytorch", "float32_graph"]
+AnswerSource = Literal["lerobot", "pytorch", "float32_graph", "given", "import"]
 
 
 class Stage(Section):
-    """One ONNX graph. Its role says when it runs: per camera, once per request, or per solver step."""
+    """An ONNX graph or a TensorRT plan. Its role says when it runs: per camera, per request, or per solver step."""
 
     name: str
     role: Role
     file: RelativePath
+    namespace: str = ""
+    """Goes before the names of the file's tensors, which in a user's file may be those of taktd's own."""
+    weight_bytes: NonNegativeInt = 0
+    table_bytes: NonNegativeInt = 0
+    """The part of the weights from which a request reads only a few rows."""
+
+    @property
+    def is_plan(self) -> bool:
+        return self.file.endswith(".plan")
+
+
+class PlanTarget(Section):
+    """Where a plan is known to load."""
+
+    gpu: str
+    architecture: str
+    machine: str
+    tensorrt: str
 
 
 class Tolerance(Section):
@@ -53,6 +76,7 @@ class Variant(Section):
     tolerance: Tolerance
     calibration: Calibration | None
     kernels: list[Kernel]
+    built_for: PlanTarget | None = None
 
     @property
     def share_by_precision(self) -> dict[str, float]:
@@ -73,7 +97,7 @@ class FileRecord(Section):
 
 
 class Manifest(Section):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     kind: Literal["policy"]
     family: str
     source: str
@@ -86,7 +110,8 @@ class Manifest(Section):
     @model_validator(mode="after")
     def _every_file_has_a_hash(self) -> "Manifest":
         stages = [stage.file for variant in self.variants for stage in variant.stages]
-        for name in [self.policy.instruction.tokenizer, *stages, *(case.file for case in self.cases)]:
+        tokenizers = [self.policy.instruction.tokenizer] if self.policy.instruction else []
+        for name in [*tokenizers, *stages, *(case.file for case in self.cases)]:
             if name not in self.files:
                 raise ValueError(f"{name!r} is used but has no entry in files")
         return self

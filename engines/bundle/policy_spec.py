@@ -7,7 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from taktd.engines.bundle.schema import RelativePath, Section
 
 ActionSpace = Literal["absolute", "relative", "velocity"]
-NoiseLaw = Literal["normal", "uniform"]
+NoiseLaw = Literal["normal", "uniform", "none"]
+Fit = Literal["pad_top_left", "stretch", "exact"]
 Statistics = dict[str, list[float]]
 """Per-joint figures of the training data, by LeRobot's names: mean, std, min, max, q01 and so on."""
 
@@ -47,7 +48,7 @@ class Images(Section):
     """The encoder's input size, and how a frame of another size is fitted into it."""
 
     size: ImageSize
-    fit: Literal["pad_top_left"]
+    fit: Fit
 
 
 class Joints(Section):
@@ -95,7 +96,7 @@ class PolicySpec(Section):
     cameras: list[Camera] = Field(min_length=1)
     images: Images
     state: State
-    instruction: Instruction
+    instruction: Instruction | None
     rename: dict[str, str]
     action: Action
     solver: Solver
@@ -112,6 +113,15 @@ class PolicySpec(Section):
     @property
     def noise_shape(self) -> tuple[int, int]:
         return self.action.rows, self.solver.width
+
+    @property
+    def max_tokens(self) -> int:
+        return self.instruction.max_tokens if self.instruction else 0
+
+    def runs_per_request(self, role: str) -> int:
+        """Of a stage, when only the required cameras are sent."""
+        cameras = max(sum(camera.required for camera in self.cameras), 1)
+        return {"camera": cameras, "step": self.solver.steps}.get(role, 1)
 
     def robot_name(self, model_name: str) -> str:
         """The name under which a robot sends the input that the model calls `model_name`."""

@@ -15,6 +15,11 @@ from taktd.engines.errors import BundleError, InferenceError, listing
 
 MANIFEST_NAME = "manifest.json"
 _REPAIR = "Copy the bundle again, or run `taktd convert` again."
+_HOW_TO_GET = {
+    "cpu": "Serve it with one of those, or convert the model with --precision fp32 or int8.",
+    "cuda": "Convert the model with --precision fp16 or fp32, and without --for cpu.",
+    "tensorrt": "Convert the model again, without --for cpu.",
+}
 
 
 @dataclass(frozen=True)
@@ -35,19 +40,23 @@ class Bundle:
     def case_files(self) -> list[Path]:
         return [self.folder / case.file for case in self.manifest.cases]
 
+    def has_variant_for(self, backend: str) -> bool:
+        return any(backend in variant.backends for variant in self.manifest.variants)
+
     def variant_for(self, backend: str) -> Variant:
         for variant in self.manifest.variants:
             if backend in variant.backends:
                 return variant
         offered = listing(name for variant in self.manifest.variants for name in variant.backends)
-        raise BundleError(f"{self.folder} has no variant for the {backend} backend, only for {offered}")
+        fix = _HOW_TO_GET.get(backend, _HOW_TO_GET["tensorrt"])
+        raise BundleError(f"{self.folder} has no variant for the {backend} backend, only for {offered}. {fix}")
 
     def check_files(self) -> None:
         """Refuse a bundle in which any file differs from what was written."""
         for name, expected in self.manifest.files.items():
             path = self.folder / name
             try:
-                found = _record(path)
+                found = record_file(path)
             except OSError as cause:
                 raise BundleError(f"cannot read {path}: {cause.strerror}. {_REPAIR}") from cause
             if found.size_bytes != expected.size_bytes:
@@ -94,7 +103,7 @@ def open_bundle(folder: Path) -> Bundle:
 
 def record_files(folder: Path) -> dict[str, FileRecord]:
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST_NAME)
-    return {path.relative_to(folder).as_posix(): _record(path) for path in paths}
+    return {path.relative_to(folder).as_posix(): record_file(path) for path in paths}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -161,7 +170,7 @@ def _flush(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _record(path: Path) -> FileRecord:
+def record_file(path: Path) -> FileRecord:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):

@@ -16,7 +16,7 @@ from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.recipe import Recipe, StageRecipe
-from taktd.engines.graph import layers
+from taktd.engines.graph import instruction, layers
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.graph.image import resize_graph
 
@@ -76,8 +76,8 @@ def read(source: Source, hints: Hints) -> Recipe:
     return Recipe("keypoint_flow", spec, source.json("tokenizer.json"), stages, tensors, interface.notes, "pytorch")
 
 
-def _vision_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec) -> Graph:
-    graph = Graph.new("vision")
+def _vision_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:
+    graph = Graph.new("vision", portable=portable)
     height, width, inputs = spec.images.size.height, spec.images.size.width, 3
     x = graph.input("pixels", [1, inputs, height, width])
     for index, (channels, kernel, stride) in enumerate(sizes.convolutions):
@@ -93,11 +93,14 @@ def _vision_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec) -> Graph:
     return graph
 
 
-def _context_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec) -> Graph:
-    graph = Graph.new("context")
+def _context_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:
+    graph = Graph.new("context", portable=portable)
     keypoints = graph.input("keypoints", [1, 1, 2 * sizes.channels[-1]])
     table = tensors.take("words.weight", sizes.vocabulary, sizes.word_width)
-    words = layers.embedding(graph, graph.input("token_ids", [1, "tokens"], ir.DataType.INT64), table)
+    words = layers.embedding(graph, instruction.token_ids(graph, spec), table)
+    if portable:
+        present = graph.op("Cast", instruction.tokens_present(graph, spec), to=ir.DataType.FLOAT)
+        words = graph.op("Mul", words, graph.reshape(present, -1, 1))
     words = graph.op("ReduceSum", words, ints(1))
     x = graph.op("Concat", keypoints, words, graph.input("state", [1, 1, spec.state.size]), axis=-1)
     # Eight bits would blur the keypoints by most of a pixel.
@@ -108,9 +111,9 @@ def _context_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec) -> Graph:
     return graph
 
 
-def _step_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec) -> Graph:
+def _step_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:
     """The network predicts the finished chunk, and the velocity is the straight line from there."""
-    graph = Graph.new("step")
+    graph = Graph.new("step", portable=portable)
     width, values = sizes.width, spec.action.rows * spec.action.size
     noisy, step = graph.input("noisy_actions", [1, *spec.noise_shape]), graph.input("step", [1], ir.DataType.INT64)
     times = 1 + np.arange(spec.solver.steps) * spec.solver.step_size

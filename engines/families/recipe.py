@@ -14,8 +14,8 @@ from taktd.engines.graph.builder import Graph
 class StageRecipe:
     name: str
     role: Role
-    build: Callable[[], Graph]
-    """Called for one stage at a time, so that only that stage's weights are in memory."""
+    build: Callable[[bool], Graph]
+    """Given whether the graph is to be portable. Called for one stage at a time, to hold few weights in memory."""
 
 
 @dataclass(frozen=True)

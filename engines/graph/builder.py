@@ -1,11 +1,14 @@
 """A small front to onnx-ir that takes numpy arrays as constants and writes weights beside the graph."""
 
+import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -15,10 +18,15 @@ Value = ir.Value
 Operand = ir.Value | Array | None
 
 ORT_DOMAIN = "com.microsoft"
+TENSORRT_DOMAIN = "trt"
+FLOAT32_ONLY = "taktd.float32_only"
+"""Node metadata on arithmetic that must not be narrowed."""
 
 # The newest that ONNX Runtime 1.23, the last release for Python 3.10, accepts.
 _OPSETS = {"": 23, ORT_DOMAIN: 1}
-_IR_VERSION = 11
+# The newest that TensorRT 10.3 lists.
+_PORTABLE_OPSET = 20
+_IR_VERSION_BY_OPSET = {20: 9, 21: 10, 23: 11}
 _INLINE_BELOW_BYTES = 1024
 # Aligned weights can be mapped into memory, so that unused rows of an embedding table are never read.
 _ALIGNMENT_BYTES = 65536
@@ -33,27 +41,51 @@ class Graph:
 
     def __init__(self, model: ir.Model) -> None:
         self.ir = model.graph
-        self._model = model
-        self._taken = {*self.ir.initializers, *(value.name for node in self.ir for value in node.outputs)}
+        self.model = model
+        self._metadata: dict[str, str] = {}
+        values = (*self.ir.inputs, *(value for node in self.ir for value in node.outputs))
+        self._taken = {*self.ir.initializers, *(node.name for node in self.ir), *(value.name for value in values)}
         self._numbers = itertools.count()
 
     @classmethod
-    def new(cls, name: str) -> "Graph":
-        graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name=name)
-        return cls(ir.Model(graph, ir_version=_IR_VERSION, producer_name="taktd"))
+    def new(cls, name: str, *, portable: bool = False) -> "Graph":
+        opsets = {"": _PORTABLE_OPSET} if portable else dict(_OPSETS)
+        graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name=name)
+        return cls(ir.Model(graph, ir_version=_IR_VERSION_BY_OPSET[opsets[""]], producer_name="taktd"))
 
     @classmethod
     def load(cls, path: Path) -> "Graph":
         return cls(ir.load(path))
+
+    @property
+    def portable(self) -> bool:
+        """For a GPU: fixed shapes, and none of the fused operators that only ONNX Runtime has."""
+        return ORT_DOMAIN not in self.ir.opset_imports
+
+    def require_opset(self, version: int) -> None:
+        if version > self.ir.opset_imports[""]:
+            self.ir.opset_imports[""], self.model.ir_version = version, _IR_VERSION_BY_OPSET[version]
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """The nodes that are added within stay in float32 at every precision."""
+        self._metadata = {FLOAT32_ONLY: "1"}
+        try:
+            yield
+        finally:
+            self._metadata = {}
 
     def input(self, name: str, shape: Sequence[int | str], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:
         value = ir.val(name, dtype, shape)
         self.ir.inputs.append(value)
         return value
 
-    def output(self, name: str, value: Value, shape: Sequence[int | str]) -> None:
-        result = self.op("Identity", value)
-        result.name, result.dtype, result.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
+    def output(
+        self, name: str, value: Value, shape: Sequence[int | str], dtype: ir.DataType = ir.DataType.FLOAT
+    ) -> None:
+        # TensorRT allows nothing between a cast to uint8 and the output.
+        result = self.op("Identity", value) if dtype == ir.DataType.FLOAT else self.op("Cast", value, to=dtype)
+        result.name, result.dtype, result.shape = name, dtype, ir.Shape(shape)
         self.ir.outputs.append(result)
 
     def constant(self, array: Array) -> Value:
@@ -64,39 +96,82 @@ class Graph:
         return value
 
     def op(self, operator: str, *operands: Operand, domain: str = "", **attributes: Any) -> Value:
-        return self._node(operator, operands, domain, attributes, outputs=1)[0]
+        return self.node(operator, operands, domain, attributes, outputs=1)[0]
 
     def split(self, x: Value, widths: Sequence[int]) -> Sequence[Value]:
         """Cut along the last axis."""
-        return self._node("Split", (x, ints(*widths)), "", {"axis": -1}, outputs=len(widths))
+        return self.node("Split", (x, ints(*widths)), "", {"axis": -1}, outputs=len(widths))
 
     def reshape(self, x: Value, *shape: int) -> Value:
         return self.op("Reshape", x, ints(*shape))
 
-    def save(self, path: Path) -> None:
-        """Write `path`, and the weights to a file beside it that ends in .weights."""
-        path.parent.mkdir(parents=True, exist_ok=True)
+    def tidy(self) -> None:
+        """Put the nodes in order, and drop those that no output needs."""
         self.ir.sort()
-        RemoveUnusedNodesPass()(self._model)
+        RemoveUnusedNodesPass()(self.model)
+
+    def save(self, path: Path, *, sharing: Path | None = None) -> None:
+        """Write `path`, and the weights to a file beside it that ends in .weights.
+
+        `sharing` is a saved graph in the same folder. Weights that it holds already are not written again.
+        """
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.tidy()
+        shared = self._take_shared(sharing) if sharing else []
         ir.save(
-            self._model,
+            self.model,
             path,
             external_data=path.with_suffix(".weights").name,
             size_threshold_bytes=_INLINE_BELOW_BYTES,
             alignment=_ALIGNMENT_BYTES,
         )
+        if shared:
+            saved = onnx.load(path, load_external_data=False)
+            saved.graph.initializer.extend(shared)
+            path.write_bytes(saved.SerializeToString())
 
     def save_without_weights(self, path: Path) -> None:
         """Write a loaded graph into the folder that it came from, where it shares the weights file."""
-        ir.save(self._model, path)
+        ir.save(self.model, path)
 
-    def _node(
+    def node(
         self, operator: str, operands: Sequence[Operand], domain: str, attributes: dict[str, Any], outputs: int
     ) -> Sequence[Value]:
         inputs = [self.constant(operand) if isinstance(operand, np.ndarray) else operand for operand in operands]
         results = [ir.val(self._fresh_name(operator)) for _ in range(outputs)]
-        self.ir.append(ir.node(operator, inputs, attributes, domain=domain, outputs=results, name=results[0].name))
+        node = ir.node(operator, inputs, attributes, domain=domain, outputs=results, name=results[0].name)
+        node.metadata_props.update(self._metadata)
+        self.ir.append(node)
         return results
+
+    def _take_shared(self, other: Path) -> list[onnx.TensorProto]:
+        """Remove the constants that `other` has in its weights file, and return references to those."""
+        stored = (value.const_value for value in ir.load(other).graph.initializers.values())
+        by_content = {_content(tensor): tensor for tensor in stored if isinstance(tensor, ir.ExternalTensor)}
+        references = []
+        for name, value in list(self.ir.initializers.items()):
+            if value.const_value is not None and (twin := by_content.get(_content(value.const_value))) is not None:
+                references.append(ir.serde.serialize_tensor(twin))
+                references[-1].name = name
+                del self.ir.initializers[name]
+        return references
 
     def _fresh_name(self, stem: str) -> str:
         return next(name for number in self._numbers if (name := f"{stem}_{number}") not in self._taken)
+
+
+def is_constant(value: Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def constant_array(value: Value | None) -> Array:
+    assert value is not None and value.const_value is not None
+    return value.const_value.numpy()
+
+
+def only_consumer(value: Value) -> ir.Node | None:
+    return value.consumers()[0] if len(value.uses()) == 1 else None
+
+
+def _content(tensor: ir.TensorProtocol) -> tuple[object, ...]:
+    return tensor.dtype, tuple(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()

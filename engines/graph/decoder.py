@@ -60,12 +60,13 @@ def attend_and_mix(
 ) -> Value:
     """Attention and the gated feed-forward network, each added to the residual stream `x`."""
     width, inner = config.hidden_size, config.intermediate_size
-    y = layers.grouped_attention(graph, *query_key_value, mask, config.num_attention_heads, config.key_heads)
+    heads = config.num_attention_heads, config.key_heads, config.head_width
+    y = layers.grouped_attention(graph, *query_key_value, mask, *heads)
     y = layers.linear(graph, y, tensors / "self_attn.o_proj", (width, config.query_width), bias=False)
     x = graph.op("Add", x, y)
 
     y = layers.rms_norm(graph, x, tensors / "post_attention_layernorm", width, config.rms_norm_eps)
-    spare = layers.spare_columns(inner)
+    spare = layers.spare_columns(graph, inner)
     widths = {"gate_proj": inner, "up_proj": inner}
     gate, up = layers.linears(graph, y, tensors / "mlp", widths, width, bias=False, spare=spare)
     y = graph.op("Mul", layers.silu(graph, gate), up)

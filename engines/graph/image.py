@@ -4,26 +4,53 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.bundle.policy_spec import ImageSize
-from taktd.engines.graph.builder import Graph, ints
+from taktd.engines.graph.builder import Graph, Value, ints
 
 
-def resize_graph(size: ImageSize) -> Graph:
+def resize_graph(size: ImageSize, portable: bool = False) -> Graph:
     """Normalise, shrink or enlarge to `fitted_size`, pad on the left and top, and map [0, 1] to [-1, 1].
 
     The resize is PyTorch's bilinear one: half-pixel centres, no antialiasing, no rounding back to 8 bits.
     """
-    graph = Graph.new("resize")
-    frame = graph.input("frame", ["height", "width", 3], ir.DataType.UINT8)
-    fitted = graph.input("fitted_size", [2], ir.DataType.INT64)
-    offset, scale = graph.input("pixel_offset", [3, 1, 1]), graph.input("pixel_scale", [3, 1, 1])
-
-    x = graph.op("Cast", graph.op("Transpose", frame, perm=[2, 0, 1]), to=ir.DataType.FLOAT)
-    sizes = graph.op("Concat", ints(1, 3), fitted, axis=0)
-    x = graph.op("Resize", graph.op("Unsqueeze", x, ints(0)), None, None, sizes, mode="linear")
-    # Normalising commutes with the resize, but must come before the padding.
-    x = graph.op("Div", graph.op("Sub", graph.op("Div", x, np.array(255, np.float32)), offset), scale)
-    missing = graph.op("Sub", ints(size.height, size.width), fitted)
-    x = graph.op("Pad", x, graph.op("Concat", ints(0, 0), missing, ints(0, 0, 0, 0), axis=0))
+    graph = Graph.new("resize", portable=portable)
+    x = _gathered(graph, size) if portable else _resized(graph, size)
     x = graph.op("Sub", graph.op("Add", x, x), np.array(1, np.float32))
     graph.output("pixels", x, [1, 3, size.height, size.width])
     return graph
+
+
+def _resized(graph: Graph, size: ImageSize) -> Value:
+    frame = graph.input("frame", ["height", "width", 3], ir.DataType.UINT8)
+    fitted = graph.input("fitted_size", [2], ir.DataType.INT64)
+    x = graph.op("Cast", graph.op("Transpose", frame, perm=[2, 0, 1]), to=ir.DataType.FLOAT)
+    sizes = graph.op("Concat", ints(1, 3), fitted, axis=0)
+    x = graph.op("Resize", graph.op("Unsqueeze", x, ints(0)), None, None, sizes, mode="linear")
+    missing = graph.op("Sub", ints(size.height, size.width), fitted)
+    return graph.op("Pad", _normalized(graph, x), graph.op("Concat", ints(0, 0), missing, ints(0, 0, 0, 0), axis=0))
+
+
+def _gathered(graph: Graph, size: ImageSize) -> Value:
+    """Each pixel is a weighted sum of four that tables point to, so no shape depends on a tensor's values."""
+    height, width = size.height, size.width
+    frame = graph.op("Cast", graph.input("frame_pixels", ["pixels", 3], ir.DataType.UINT8), to=ir.DataType.FLOAT)
+
+    def crossed(operator: str, table: str, dtype: ir.DataType) -> Value:
+        rows, columns = (
+            graph.input(f"row_{table}", [2, height], dtype),
+            graph.input(f"column_{table}", [2, width], dtype),
+        )
+        pairs = graph.op(operator, graph.reshape(rows, 2, 1, height, 1), graph.reshape(columns, 1, 2, 1, width))
+        return graph.reshape(pairs, 4, height, width)
+
+    places = crossed("Add", "places", ir.DataType.INT32)
+    weights = graph.reshape(crossed("Mul", "weights", ir.DataType.FLOAT), 4, 1, height, width)
+    corners = graph.op("Transpose", graph.op("Gather", frame, places), perm=[0, 3, 1, 2])
+    x = graph.op("ReduceSum", graph.op("Mul", corners, weights), ints(0))
+    inside = graph.op("Greater", graph.op("ReduceSum", weights, ints(0)), np.array(0.5, np.float32))
+    return graph.op("Where", inside, _normalized(graph, x), np.array(0, np.float32))
+
+
+def _normalized(graph: Graph, x: Value) -> Value:
+    """This commutes with the resize, but must come before the padding."""
+    offset, scale = graph.input("pixel_offset", [3, 1, 1]), graph.input("pixel_scale", [3, 1, 1])
+    return graph.op("Div", graph.op("Sub", graph.op("Div", x, np.array(255, np.float32)), offset), scale)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from taktd.engines.arrays import Floats
 from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.graph import portable
 from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Operand, Value
 
 QUANTIZABLE = "taktd.quantizable"
@@ -55,13 +56,13 @@ def linears(
     return graph.split(product, [size + spare for size in outputs.values()]) if len(outputs) > 1 else [product]
 
 
-def spare_columns(width: int) -> int:
+def spare_columns(graph: Graph, width: int) -> int:
     """How many zero columns to add to a hidden layer, which leaves its result as it is.
 
     Rows that lie a multiple of 4 KiB apart compete for one set of the CPU's cache, and a product over them
     takes about half as long again. One more cache line per row spreads them out.
     """
-    return 16 if width % 1024 == 0 else 0
+    return 16 if width % 1024 == 0 and not graph.portable else 0
 
 
 def layer_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
@@ -69,7 +70,10 @@ def layer_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float)
 
 
 def rms_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
-    return graph.op("RMSNormalization", x, tensors.take("weight", width), epsilon=eps)
+    gain = tensors.take("weight", width)
+    if graph.portable:
+        return portable.rms_norm(graph, x, gain, eps)
+    return graph.op("RMSNormalization", x, gain, epsilon=eps)
 
 
 def silu(graph: Graph, x: Value) -> Value:
@@ -78,20 +82,33 @@ def silu(graph: Graph, x: Value) -> Value:
 
 def embedding(graph: Graph, ids: Value, table: Floats) -> Value:
     """Look rows up in a table, which is stored as bfloat16 when that loses nothing."""
+    if graph.portable:  # GPUs before Ampere have no bfloat16.
+        return portable.product(graph, "Gather", table, ids)
     halved = table.astype(ml_dtypes.bfloat16)
     stored = halved if np.array_equal(halved.astype(np.float32), table) else table
     return graph.op("Cast", graph.op("Gather", stored, ids), to=ir.DataType.FLOAT)
 
 
-def full_attention(graph: Graph, query: Value, key: Value, value: Value, heads: int) -> Value:
-    """Every token sees every token. This kernel works in tiles and never holds the whole score matrix."""
+def full_attention(graph: Graph, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
+    """Every token sees every token. The CPU's kernel works in tiles and never holds the whole score matrix."""
+    if graph.portable:
+        return portable.attention(graph, query, key, value, None, heads, heads, head_width)
     return graph.op("MultiHeadAttention", query, key, value, domain=ORT_DOMAIN, num_heads=heads)
 
 
 def grouped_attention(
-    graph: Graph, query: Value, key: Value, value: Value, mask: Value | None, heads: int, key_heads: int
+    graph: Graph,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    heads: int,
+    key_heads: int,
+    head_width: int,
 ) -> Value:
     """Query heads share key heads in groups. `mask` is (queries, keys), added to the scores."""
+    if graph.portable:
+        return portable.attention(graph, query, key, value, mask, heads, key_heads, head_width)
     operands = (query, key, value) if mask is None else (query, key, value, mask)
     return graph.op("Attention", *operands, q_num_heads=heads, kv_num_heads=key_heads)
 
@@ -115,4 +132,6 @@ class Rotary:
 
     def apply(self, graph: Graph, x: Value, positions: Operand, heads: int) -> Value:
         """`positions` is (1, tokens), int64."""
+        if graph.portable:
+            return portable.rotate(graph, x, self.cos, self.sin, positions, heads)
         return graph.op("RotaryEmbedding", x, self.cos, self.sin, positions, num_heads=heads)

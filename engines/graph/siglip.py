@@ -56,11 +56,11 @@ def _encoder_layer(graph: Graph, x: Value, tensors: Tensors, config: SiglipConfi
     y = layers.layer_norm(graph, x, tensors / "layer_norm1", width, eps)
     projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
     query, key, value = layers.linears(graph, y, tensors / "self_attn", projections, width, bias=True)
-    y = layers.full_attention(graph, query, key, value, config.num_attention_heads)
+    y = layers.full_attention(graph, query, key, value, config.num_attention_heads, width // config.num_attention_heads)
     x = graph.op("Add", x, layers.linear(graph, y, tensors / "self_attn.out_proj", (width, width), bias=True))
 
     y = layers.layer_norm(graph, x, tensors / "layer_norm2", width, eps)
-    spare = layers.spare_columns(inner)
+    spare = layers.spare_columns(graph, inner)
     (y,) = layers.linears(graph, y, tensors / "mlp", {"fc1": inner}, width, bias=True, spare=spare)
     y = graph.op("Gelu", y, approximate="tanh")
     y = layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True, spare_inputs=spare)

@@ -31,6 +31,10 @@ def fitted_size(name: str, frame: Frame, images: Images) -> tuple[int, int]:
     """The height and width at which the frame just fits into the encoder's input."""
     height, width = frame.shape[:2]
     target = images.size
+    if images.fit == "exact" and (height, width) != (target.height, target.width):
+        raise InputError(f"{name!r}: expected a frame of {target.height}x{target.width}, got {height}x{width}")
+    if images.fit != "pad_top_left":
+        return target.height, target.width
     # LeRobot's arithmetic, rounding included: it sometimes comes out one pixel short.
     ratio = max(width / target.width, height / target.height)
     fitted = int(height / ratio), int(width / ratio)

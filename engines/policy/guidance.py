@@ -33,17 +33,17 @@ class Guidance:
         rows = check_numbers("prefix", prefix.actions, (shape[0], action.size))
         self._steps = spec.solver.steps
         # Beyond the prefix the weight is zero, so that this padding pulls nothing towards the mean.
-        self._target = np.zeros(spec.noise_shape, np.float32)
-        self._weights = np.zeros(spec.noise_shape, np.float32)
-        self._weights[: len(rows)] = row_weights(prefix.delay_rows, len(rows))[:, None]
+        self.target = np.zeros(spec.noise_shape, np.float32)
+        self.weights = np.zeros(spec.noise_shape, np.float32)
+        self.weights[: len(rows)] = row_weights(prefix.delay_rows, len(rows))[:, None]
         normalized = joints.normalize_actions(rows, spec)
-        self._target[: len(rows), : action.size] = np.nan_to_num(normalized)
-        self._weights[:, : action.size] *= ~np.isnan(normalized[0])
+        self.target[: len(rows), : action.size] = np.nan_to_num(normalized)
+        self.weights[:, : action.size] *= ~np.isnan(normalized[0])
 
     def correction(self, actions: Floats, increment: Floats, step: int) -> Floats:
         """What to add to the solver's own `increment` of `actions` at this step."""
         finished = actions + np.float32(self._steps - step) * increment
-        return np.float32(strength(step, self._steps) / self._steps) * self._weights * (self._target - finished)
+        return np.float32(strength(step, self._steps) / self._steps) * self.weights * (self.target - finished)
 
 
 def row_weights(delay_rows: int, rows: int) -> Array:

@@ -15,8 +15,10 @@ MAX_INSTRUCTION_CHARS = 8192
 
 
 class InstructionEncoder:
-    def __init__(self, spec: Instruction, folder: Path) -> None:
+    def __init__(self, spec: Instruction | None, folder: Path) -> None:
         self._spec = spec
+        if spec is None:
+            return
         path = folder / spec.tokenizer
         try:
             tokenizer: Any = Tokenizer.from_file(str(path))
@@ -29,7 +31,9 @@ class InstructionEncoder:
         return len(self._ids(text))
 
     def encode(self, text: str) -> Array:
-        """Ids of shape (1, tokens), without padding."""
+        """Ids of shape (1, tokens), without padding. A model that reads no text has none."""
+        if self._spec is None:
+            return np.zeros((1, 0), np.int64)
         name, limit = self._spec.name, self._spec.max_tokens
         if len(text) > MAX_INSTRUCTION_CHARS:
             raise InputError(f"{name!r}: expected at most {limit} tokens, got {len(text)} characters. Shorten it.")
@@ -41,5 +45,5 @@ class InstructionEncoder:
         return np.array([ids], np.int64)
 
     def _ids(self, text: str) -> list[int]:
-        ending = self._spec.ending
+        ending = self._spec.ending if self._spec else ""
         return list(self._tokenizer.encode(text if text.endswith(ending) else text + ending).ids)

@@ -34,7 +34,7 @@ class Observation:
 
 def check_observation(raw: RawObservation, spec: PolicySpec) -> Observation:
     sent_as = _match_names(raw, spec)
-    known = {spec.state.name, spec.instruction.name, *(camera.name for camera in spec.cameras)}
+    known = {*_always_read(spec), *(camera.name for camera in spec.cameras)}
     unread = [sent for name, sent in sent_as.items() if name not in known]
     warnings = [f"ignored {listing(unread)}, which the model does not read"] if unread else []
 
@@ -45,9 +45,7 @@ def check_observation(raw: RawObservation, spec: PolicySpec) -> Observation:
             views.append(View(camera, frame, fitted_size(sent, frame, spec.images)))
             warnings += _aspect_warnings(sent, frame, camera)
 
-    instruction = raw[sent_as[spec.instruction.name]]
-    if not isinstance(instruction, str):
-        raise InputError(f"{spec.instruction.name!r}: expected text, got {instruction.dtype} {instruction.shape}")
+    instruction = _text(spec.instruction.name, raw[sent_as[spec.instruction.name]]) if spec.instruction else ""
     sent = sent_as[spec.state.name]
     return Observation(views, check_numbers(sent, raw[sent], (spec.state.size,)), instruction, warnings)
 
@@ -72,7 +70,7 @@ def _match_names(raw: RawObservation, spec: PolicySpec) -> dict[str, str]:
         name = spec.rename.get(sent, sent)
         if sent_as.setdefault(name, sent) != sent:
             raise InputError(f"{listing([sent_as[name], sent])} both stand for the model's {name!r}; send one of them")
-    required = [*(camera.name for camera in spec.cameras if camera.required), spec.state.name, spec.instruction.name]
+    required = [*(camera.name for camera in spec.cameras if camera.required), *_always_read(spec)]
     if missing := [name for name in required if name not in sent_as]:
         raise InputError(
             f"the observation lacks {listing(map(spec.robot_name, missing))}. "
@@ -83,6 +81,16 @@ def _match_names(raw: RawObservation, spec: PolicySpec) -> dict[str, str]:
     if not any(name in sent_as for name in cameras):
         raise InputError(f"expected at least one of {listing(map(spec.robot_name, cameras))}; got {listing(raw)}")
     return sent_as
+
+
+def _always_read(spec: PolicySpec) -> list[str]:
+    return [spec.state.name, *([spec.instruction.name] if spec.instruction else [])]
+
+
+def _text(name: str, value: Array | str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name!r}: expected text, got {value.dtype} {value.shape}")
+    return value
 
 
 def _array(name: str, value: Array | str) -> Array:

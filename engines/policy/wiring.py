@@ -2,25 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 
-from taktd.engines.backends.base import Session, Shape
+from taktd.engines.arrays import Shape
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import BundleError
+from taktd.engines.policy.runner import Signature
+from taktd.engines.policy.tensors import camera_shapes, shared_shapes
 
-LoadedStage = tuple[Stage, Session]
+LoadedStage = tuple[Stage, Signature]
+
+
+def tensors_read(stages: Sequence[LoadedStage]) -> set[str]:
+    return {stage.namespace + name for stage, graph in stages for name in graph.inputs}
+
+
+def pads_cameras(stages: Sequence[LoadedStage]) -> bool:
+    """Stages that ask how many cameras there are get a slot for each that there could be, with zeros if unused."""
+    return "camera_count" in tensors_read(stages)
 
 
 def check_wiring(spec: PolicySpec, stages: Sequence[LoadedStage]) -> None:
-    """Mirrors the tensors that `Policy` supplies; docs/bundles.md lists them."""
-    per_camera: dict[str, Shape] = {
-        "frame": (None, None, 3),
-        "fitted_size": (2,),
-        "pixel_offset": (3, 1, 1),
-        "pixel_scale": (3, 1, 1),
-    }
-    shared: dict[str, Shape] = {"token_ids": (1, None), "state": (1, 1, spec.state.size)}
-    camera_outputs = _connect(stages, "camera", per_camera)
-    required = sum(camera.required for camera in spec.cameras)
+    shared = shared_shapes(spec)
+    camera_outputs = _connect(stages, "camera", camera_shapes(spec))
+    required = sum(camera.required or pads_cameras(stages) for camera in spec.cameras)
     chunk = (1, *spec.noise_shape)
     for camera_count in sorted({max(required, 1), len(spec.cameras)}):
         known = shared | {name: (camera_count, *shape[1:]) for name, shape in camera_outputs.items()}
@@ -34,10 +38,10 @@ def check_wiring(spec: PolicySpec, stages: Sequence[LoadedStage]) -> None:
 def _connect(stages: Sequence[LoadedStage], role: str, known: dict[str, Shape]) -> Mapping[str, Shape]:
     """Add the outputs of the role's stages to `known`, and return those of its last one."""
     outputs: Mapping[str, Shape] = {}
-    for stage, session in stages:
+    for stage, graph in stages:
         if stage.role != role:
             continue
-        for name, shape in session.inputs.items():
+        for name, shape in _named(stage, graph.inputs).items():
             if name not in known:
                 raise BundleError(f"{stage.file} reads the tensor {name!r}, which nothing before it provides")
             if not _fits(shape, known[name]):
@@ -45,9 +49,13 @@ def _connect(stages: Sequence[LoadedStage], role: str, known: dict[str, Shape]) 
                     f"{stage.file} was built for the tensor {name!r} of shape {shape}, but manifest.json "
                     f"implies {known[name]}. Convert again with the cameras and joints that you want."
                 )
-        outputs = session.outputs
+        outputs = _named(stage, graph.outputs)
         known |= outputs
     return outputs
+
+
+def _named(stage: Stage, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {stage.namespace + name: shape for name, shape in shapes.items()}
 
 
 def _fits(first: Shape, second: Shape) -> bool:

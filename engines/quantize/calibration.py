@@ -1,4 +1,4 @@
-"""What flows into each quantizable product while the float32 policy runs."""
+"""What flows through each graph while the float32 policy runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.arrays import Array, Floats
-from taktd.engines.backends.base import Backend
+from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.graph.builder import Graph, ints
 from taktd.engines.graph.layers import QUANTIZABLE
+from taktd.engines.policy.host import HostRunner
 from taktd.engines.policy.pipeline import Policy
+from taktd.engines.quantize.half import values_at_risk
 from taktd.engines.verify.cases import Case
 
 
@@ -23,6 +25,15 @@ class ChannelStatistics:
 
     peak: Floats
     mean: Floats
+    magnitude: Floats | None = None
+    """The mean of the absolute values. Only of a portable graph."""
+
+
+@dataclass(frozen=True)
+class StageStatistics:
+    products: dict[str, ChannelStatistics]
+    peaks: dict[str, float]
+    """Of the values that float16 might have to hold. Only of a portable graph."""
 
 
 def quantizable_products(graph: Graph) -> dict[str, ir.Node]:
@@ -30,49 +41,58 @@ def quantizable_products(graph: Graph) -> dict[str, ir.Node]:
 
 
 def calibrate(
-    spec: PolicySpec, stages: Sequence[Stage], folder: Path, backend: Backend, cases: Iterable[Case]
-) -> dict[str, dict[str, ChannelStatistics]]:
-    """By stage name, then by product."""
-    probes = [(stage, _ProbedSession(folder / stage.file, backend)) for stage in stages]
-    policy = Policy(spec, probes, folder)
+    spec: PolicySpec, stages: Sequence[Stage], folder: Path, cases: Iterable[Case]
+) -> dict[str, StageStatistics]:
+    """By stage name."""
+    probes = [(stage, _ProbedSession(folder / stage.file)) for stage in stages]
+    policy = Policy(spec, HostRunner(spec, probes), folder)
     for case in cases:
         policy.predict(case.observation, case.noise)
     return {stage.name: probe.statistics() for stage, probe in probes}
 
 
 class _ProbedSession:
-    """Runs a graph with two more outputs per product, and keeps those to itself."""
+    """Runs a graph with more outputs, and keeps those to itself."""
 
-    def __init__(self, path: Path, backend: Backend) -> None:
+    def __init__(self, path: Path) -> None:
         graph = Graph.load(path)
         own_outputs = {value.name for value in graph.ir.outputs}
-        products = quantizable_products(graph)
-        token_axes = graph.constant(ints(0, 1)) if products else None
-        for name, node in products.items():
-            x = node.inputs[0]
-            graph.output(f"peak:{name}", graph.op("ReduceMax", graph.op("Abs", x), token_axes, keepdims=0), [name])
-            graph.output(f"mean:{name}", graph.op("ReduceMean", x, token_axes, keepdims=0), [name])
+        self._products = list(quantizable_products(graph))
+        _add_probes(graph)
         probed_path = path.with_suffix(".probed.onnx")
         graph.save_without_weights(probed_path)
-        self._session = backend.load(probed_path)
+        self._session = CpuBackend().load(probed_path)
         self.inputs = self._session.inputs
-        self.outputs: Mapping[str, tuple[int | None, ...]] = {
-            name: shape for name, shape in self._session.outputs.items() if name in own_outputs
-        }
-        self._peaks: dict[str, Array] = dict.fromkeys(products, np.zeros(1, np.float32))
-        self._summed_means = dict(self._peaks)
+        self.outputs = {name: shape for name, shape in self._session.outputs.items() if name in own_outputs}
+        self._totals: dict[str, Array] = {}
         self._runs = 0
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self._session.run(tensors)
         self._runs += 1
-        for name in self._peaks:
-            self._peaks[name] = np.maximum(self._peaks[name], outputs.pop(f"peak:{name}"))
-            self._summed_means[name] = self._summed_means[name] + outputs.pop(f"mean:{name}")
+        for name in outputs.keys() - self.outputs.keys():
+            combine = np.maximum if name.startswith(("peak:", "range:")) else np.add
+            self._totals[name] = combine(self._totals.get(name, np.float32(0)), outputs.pop(name))
         return outputs
 
-    def statistics(self) -> dict[str, ChannelStatistics]:
-        return {
-            name: ChannelStatistics(peak, np.asarray(self._summed_means[name] / self._runs, np.float32))
-            for name, peak in self._peaks.items()
-        }
+    def statistics(self) -> StageStatistics:
+        totals = self._totals
+        means = {name: np.asarray(total / self._runs, np.float32) for name, total in totals.items()}
+        return StageStatistics(
+            {
+                name: ChannelStatistics(totals[f"peak:{name}"], means[f"mean:{name}"], means.get(f"magnitude:{name}"))
+                for name in self._products
+            },
+            {name.removeprefix("range:"): float(peak) for name, peak in totals.items() if name.startswith("range:")},
+        )
+
+
+def _add_probes(graph: Graph) -> None:
+    for value in values_at_risk(graph) if graph.portable else ():
+        graph.output(f"range:{value.name}", graph.op("ReduceMax", graph.op("Abs", value), keepdims=0), [])
+    for name, node in quantizable_products(graph).items():
+        x = node.inputs[0]
+        size = graph.op("Abs", x)
+        probes = [("peak", "ReduceMax", size), ("mean", "ReduceMean", x), ("magnitude", "ReduceMean", size)]
+        for figure, reduction, operand in probes[: 3 if graph.portable else 2]:
+            graph.output(f"{figure}:{name}", graph.op(reduction, operand, ints(0, 1), keepdims=0), [name])

@@ -4,12 +4,14 @@ import hashlib
 import re
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from taktd.engines.arrays import Array
+from taktd.engines.bundle.manifest import AnswerSource, StoredCase
 from taktd.engines.errors import CaseError
 
 MAX_CASE_BYTES = 512 * 2**20
@@ -65,6 +67,18 @@ def write_case(path: Path, case: Case) -> None:
         for key, value in arrays.items():
             with archive.open(f"{key}.npy", "w") as entry:
                 np.save(entry, value, allow_pickle=False)
+
+
+def store_cases(
+    folder: Path, cases: Sequence[Case], first_from: Sequence[AnswerSource], others_from: AnswerSource
+) -> list[StoredCase]:
+    """Write them into a bundle. The last two arguments say where their answers came from."""
+    stored = []
+    for index, case in enumerate(cases):
+        source = first_from[index] if index < len(first_from) else others_from
+        stored.append(StoredCase(file=f"cases/{index}.npz", answers_from=source))
+        write_case(folder / stored[-1].file, case)
+    return stored
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:

@@ -8,14 +8,19 @@ import numpy as np
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import Precision, Tolerance
 from taktd.engines.bundle.policy_spec import Action
-from taktd.engines.errors import CaseError, InferenceError, InputError
+from taktd.engines.errors import CaseError, DeviceError, InferenceError, InputError
 from taktd.engines.policy.noise import draw_noise
 from taktd.engines.policy.pipeline import Policy, Prediction
 from taktd.engines.verify.cases import Case
 
 DEFAULT_TOLERANCE: dict[Precision, Tolerance] = {
     "fp32": Tolerance(action_max_sigma=1e-3, action_rms_sigma=1e-3, latent_drift=1e-3),
+    "fp16": Tolerance(action_max_sigma=0.05, action_rms_sigma=0.01, latent_drift=0.02),
     "int8": Tolerance(action_max_sigma=0.25, action_rms_sigma=0.04, latent_drift=0.12),
+    # These formats round more coarsely than INT8, and get twice and four times its limits.
+    "fp8": Tolerance(action_max_sigma=0.5, action_rms_sigma=0.08, latent_drift=0.24),
+    "int4": Tolerance(action_max_sigma=1, action_rms_sigma=0.16, latent_drift=0.48),
+    "nvfp4": Tolerance(action_max_sigma=1, action_rms_sigma=0.16, latent_drift=0.48),
 }
 
 # A joint that barely moved in training would otherwise fail on float32 rounding alone.
@@ -121,6 +126,8 @@ def joint_sigma(action: Action) -> tuple[Array, str]:
 def _predict(policy: Policy, case: Case) -> Prediction:
     try:
         return policy.predict(case.observation, case.noise)
+    except DeviceError:
+        raise
     except (InputError, InferenceError) as error:
         raise CaseError(f"{case.name}: {error}") from error
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taktd.engines.backends.base import Backend
+from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BundleError
@@ -27,7 +28,7 @@ def verify_bundle(
     bundle = open_bundle(folder)
     paths = case_files(cases) if cases else bundle.case_files
     progress(f"Loading {folder}")
-    model = Model.load(bundle, backend)
+    model = Model.load(bundle, backend, progress)
     judge = _load_reference(reference, backend) if reference else None
     sources: set[str] = set()
 
@@ -47,6 +48,9 @@ def verify_bundle(
 
 def _load_reference(folder: Path, backend: Backend) -> Model:
     bundle = open_bundle(folder)
-    if (precision := bundle.variant_for(backend.name).precision) != "fp32":
+    # A fault of the GPU's that spoilt both alike would go unseen.
+    if backend.name != "cpu" or backend.emulates:
+        backend = CpuBackend() if bundle.has_variant_for("cpu") else backend
+    if (precision := backend.variant_of(bundle).precision) != "fp32":
         raise BundleError(f"--reference: expected an fp32 bundle, but {folder} is {precision}")
     return Model.load(bundle, backend)

@@ -32,10 +32,11 @@ def synthetic_cases(spec: PolicySpec, instructions: InstructionEncoder, seed: in
             spec.robot_name(camera.name): tabletop(rng, camera.trained_size or _COMMON_CAMERA) for camera in cameras
         }
         observation[spec.robot_name(spec.state.name)] = _state(rng, spec.state)
-        words = _INSTRUCTIONS[(seed + index) % len(_INSTRUCTIONS)].split()
-        while words and instructions.count(" ".join(words)) > spec.instruction.max_tokens:
-            words.pop()
-        observation[spec.instruction.name] = " ".join(words)
+        if spec.instruction:
+            words = _INSTRUCTIONS[(seed + index) % len(_INSTRUCTIONS)].split()
+            while words and instructions.count(" ".join(words)) > spec.max_tokens:
+                words.pop()
+            observation[spec.instruction.name] = " ".join(words)
         yield Case(f"synthetic case {index}", observation, draw_noise(spec, rng))
 
 

@@ -1,5 +1,6 @@
 """The `taktd` command. Each subcommand imports its heavy modules itself, so that `taktd health` starts quickly."""
 
+import os
 import signal
 import sys
 from importlib.metadata import version
@@ -7,15 +8,26 @@ from typing import Annotated
 
 import typer
 
-from taktd.engines.errors import EngineError
+from taktd.engines.errors import DeviceLostError, EngineError
 from taktd.robots import TaktdError
 from taktd.robots.sim.graphics import SimulatorUnavailable
-from taktd.runtime.cli import bench, convert, demo, eval, health, inspect, serve, verify
+from taktd.runtime.cli import bench, build, convert, demo, doctor, draft, eval, health, inspect, serve, verify
 from taktd.runtime.cli.output import print_error
 from taktd.runtime.errors import StartupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (demo.demo, convert.convert, serve.serve, health.health, inspect.inspect, verify.verify, bench.bench):
+for _command in (
+    demo.demo,
+    convert.convert,
+    draft.draft,
+    build.build,
+    serve.serve,
+    health.health,
+    doctor.doctor,
+    inspect.inspect,
+    verify.verify,
+    bench.bench,
+):
     app.command()(_command)
 app.command("eval")(eval.evaluate)
 
@@ -45,4 +57,8 @@ def main() -> None:
         app(prog_name="taktd")
     except (EngineError, SimulatorUnavailable, StartupError, TaktdError) as error:
         print_error(str(error))
+        if isinstance(error, DeviceLostError):
+            # The GPU's libraries would abort, or hang, while they tidy up a context that is gone.
+            sys.stderr.flush()
+            os._exit(1)
         sys.exit(1)

@@ -1,6 +1,5 @@
 """taktd bench"""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,21 +36,30 @@ def bench(
         raise typer.BadParameter("give a BUNDLE or a running daemon, not both", param_hint="--endpoint")
     if bundle is None and (threads is not None or backend is not BackendName.auto):
         raise typer.BadParameter("a running daemon has its own; give a BUNDLE", param_hint="--backend and --threads")
-    with ExitStack() as stack:
-        announce = stack.enter_context(progress())
-        if bundle is not None:
-            announce(f"Starting a daemon for {bundle}")
-            arguments = [
-                str(bundle.absolute()),
-                "--backend",
-                backend.value,
-                *([f"--threads={threads}"] if threads else []),
-            ]
-            endpoint = stack.enter_context(launch_daemon(arguments)).endpoint
-        client = stack.enter_context(Client(endpoint or DEFAULT_ENDPOINT, _REQUEST_TIMEOUT_S))
-        client.health(timeout_s=_CONTACT_TIMEOUT_S)
-        announce(f"Timing {requests} requests")
-        result = measurement.bench(client, model, task, requests, warmup)
+
+    def measure(address: str) -> dict[str, Any]:
+        with Client(address, _REQUEST_TIMEOUT_S) as client:
+            client.health(timeout_s=_CONTACT_TIMEOUT_S)
+            announce(f"Timing {requests} requests")
+            return measurement.bench(client, model, task, requests, warmup)
+
+    def measure_own(folder: Path, *arguments: str) -> dict[str, Any]:
+        announce(f"Starting a daemon for {' '.join([str(folder), *arguments])}")
+        settings = [
+            str(folder.absolute()),
+            f"--backend={backend.value}",
+            *([f"--threads={threads}"] if threads else []),
+        ]
+        with launch_daemon([*settings, *arguments], progress=announce) as daemon:
+            return measure(daemon.endpoint)
+
+    with progress() as announce:
+        result = measure(endpoint or DEFAULT_ENDPOINT) if bundle is None else measure_own(bundle)
+        if bundle is not None and result["cuda_graphs"]:
+            # One after the other, since two copies of the model may not fit.
+            without_graphs = measure_own(bundle, "--no-cuda-graphs")
+            announce("Measuring the memory's bandwidth")
+            result |= measurement.gpu_figures(bundle, result, without_graphs)
     if as_json:
         print_json(result)
     else:
@@ -64,6 +72,8 @@ def _print_result(result: dict[str, Any]) -> None:
         f"{result['model']}: {result['precision']} on {result['backend']}, {result['requests']} requests with frames "
         f"of {frames}\n"
     )
+    if result["emulated"]:
+        print_line(f"Emulated on the CPU: these times say nothing about {result['precision']} on a GPU.\n")
     parts = {"round trip": result["round_trip_ms"]}
     parts |= {f"  {name}": result[f"{name}_ms"] for name in ("transfer", "queue", "decode", "engine")}
     parts |= {f"    {name}": figures for name, figures in result["stages_ms"].items()}
@@ -72,3 +82,20 @@ def _print_result(result: dict[str, Any]) -> None:
     if result["requests"] < 100:
         print_line("\nWith fewer than 100 requests, p99 is the slowest one.")
     print_line(f"The daemon's peak resident memory since it started: {megabytes(result['peak_resident_bytes'])}.")
+    if result["cuda_graphs"]:
+        _print_gpu(result)
+
+
+def _print_gpu(result: dict[str, Any]) -> None:
+    print_line(f"\nOn {result['device']}; CUDA graphs: {result['cuda_graphs']}.")
+    if "without_cuda_graphs_ms" not in result:
+        print_line("Give a BUNDLE to compare CUDA graphs on and off, and to see the memory-bandwidth floor.")
+        return
+    if speedup := result["cuda_graphs_speedup"]:
+        on_ms, off_ms = result["engine_ms"]["p50"], result["without_cuda_graphs_ms"]["p50"]
+        print_line(f"The engine takes {on_ms:.2f} ms with CUDA graphs and {off_ms:.2f} ms without: {speedup:.2f}x.")
+    if floor := result["bandwidth_floor"]:
+        print_line(
+            f"A request reads {megabytes(floor['weight_bytes'])} of weights, which takes {floor['floor_ms']:.2f} ms at "
+            f"the measured {floor['bytes_per_s'] / 1e9:.0f} GB/s. That floor is {floor['share']:.0%} of the GPU's time."
+        )

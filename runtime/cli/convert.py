@@ -8,16 +8,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taktd.runtime.cli.options import Precision
 from taktd.runtime.cli.output import megabytes, print_line, progress
 from taktd.runtime.cli.verify import describe_errors
 
 if TYPE_CHECKING:
+    from taktd.engines.bundle.manifest import Precision as PrecisionName
     from taktd.engines.bundle.manifest import Tolerance
 
 
-class Precision(str, Enum):
-    fp32 = "fp32"
-    int8 = "int8"
+_SOURCE_HELP = "A pretrained_model folder, a Hugging Face id, an fp32 bundle, or a manifest from `taktd draft`."
+
+
+class Target(str, Enum):
+    cpu = "cpu"
+    gpu = "gpu"
 
 
 class ActionSpace(str, Enum):
@@ -27,9 +32,14 @@ class ActionSpace(str, Enum):
 
 
 def convert(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A pretrained_model folder or a Hugging Face id.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE_HELP)],
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to create.")],
-    precision: Annotated[Precision, typer.Option(help="The arithmetic of the linear layers.")] = Precision.fp32,
+    precision: Annotated[
+        Precision | None, typer.Option(help="The arithmetic of the linear layers. Default: fp32.")
+    ] = None,
+    only_for: Annotated[
+        Target | None, typer.Option("--for", help="Leave out the variant for the other kind of device.")
+    ] = None,
     calibration: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Your robot's .npz observations. Default: synthetic ones.")
     ] = None,
@@ -63,9 +73,13 @@ def convert(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace BUNDLE if it is already a bundle.")] = False,
 ) -> None:
-    """Turn a LeRobot checkpoint into a verified bundle."""
+    """Turn a LeRobot checkpoint, or an engine of your own, into a verified bundle."""
     from taktd.engines import convert as conversion
     from taktd.engines.checkpoint.interface import Hints
+    from taktd.engines.errors import CheckpointError
+    from taktd.engines.imported.bundle import import_model
+    from taktd.engines.imported.description import read_description
+    from taktd.engines.imported.model_file import SUFFIXES
 
     if fps is not None and not 0 < fps < math.inf:
         raise typer.BadParameter(f"expected a rate above 0, got {fps}", param_hint="--fps")
@@ -80,14 +94,34 @@ def convert(
         unnormalized=unnormalized or (),
         backbone=backbone,
     )
-    limits = _tolerance(precision, _pairs(tolerance, "--tolerance"))
-    options = conversion.ConvertOptions(precision.value, calibration, cases, limits, force, hints)
+    changes, path = _pairs(tolerance, "--tolerance"), Path(source)
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        raise CheckpointError(f"{source} needs a manifest. `taktd draft {shlex.quote(source)}` writes one to fill in.")
     with progress() as announce:
-        written, report = conversion.convert(source, bundle, options, announce)
+        if path.suffix.lower() == ".toml" and not path.is_dir():
+            if precision or only_for or calibration or hints != Hints():
+                raise CheckpointError(f"{source} says it all: only --cases, --tolerance and --force go with it.")
+            limits = _tolerance(read_description(path).precision, changes)
+            written, report = import_model(
+                path, bundle, cases=cases, tolerance=limits, replace=force, progress=announce
+            )
+        else:
+            chosen = precision or Precision.fp32
+            limits = _tolerance(chosen.value, changes)
+            options = conversion.ConvertOptions(
+                chosen.value, calibration, cases, limits, force, hints, only_for.value if only_for else None
+            )
+            written, report = conversion.convert(source, bundle, options, announce)
 
-    manifest = written.manifest
-    print_line(f"Wrote {bundle}: {manifest.family}, {precision.value}, {megabytes(written.size_bytes)}.")
+    manifest, first = written.manifest, written.manifest.variants[0]
+    backends = [name for name in ("tensorrt", "cuda", "cpu") if written.has_variant_for(name)]
+    print_line(
+        f"Wrote {bundle}: {manifest.family}, {first.precision}, {megabytes(written.size_bytes)}, "
+        f"for {', '.join(backends)}."
+    )
     print_line(describe_errors(report, (case.answers_from for case in manifest.cases)))
+    if "cpu" not in first.backends and not first.built_for:
+        print_line(f"{first.precision} was emulated on this CPU. The GPU verifies it again at each start.")
     for note in manifest.notes:
         print_line(f"Note: {note}")
     print_line(f"Next: taktd serve {shlex.quote(str(bundle))}")
@@ -102,13 +136,13 @@ def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
     return pairs
 
 
-def _tolerance(precision: Precision, changes: dict[str, str]) -> "Tolerance":
+def _tolerance(precision: "PrecisionName", changes: dict[str, str]) -> "Tolerance":
     from taktd.engines.bundle.manifest import Tolerance
     from taktd.engines.documents import parse
     from taktd.engines.errors import CheckpointError, listing
     from taktd.engines.verify.compare import DEFAULT_TOLERANCE
 
-    limits = DEFAULT_TOLERANCE[precision.value].model_dump()
+    limits = DEFAULT_TOLERANCE[precision].model_dump()
     if unknown := changes.keys() - limits.keys():
         raise typer.BadParameter(f"expected {listing(limits)}; got {listing(unknown)}", param_hint="--tolerance")
     return parse(Tolerance, limits | changes, "--tolerance", CheckpointError)

@@ -2,16 +2,17 @@
 
 import importlib.util
 import os
+import tempfile
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taktd.engines.builtin import SIM_POLICY
 from taktd.robots.control.modes import DEFAULT_MODE
 from taktd.robots.sim.tasks import EPISODE_TICKS, HZ
+from taktd.runtime.cli.options import BackendName, BackendOption, EmulateFlag, Precision
 from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table, progress
 from taktd.runtime.errors import StartupError
 from taktd.runtime.evaluation.cells import CONTROLS, EVALUATED_MODES, FIRST_TRAINING_SEED, SCENES
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _MAX_EPISODES = 100_000
 _MAX_HORIZON_ROWS = 10_000
 _MAX_DEFAULT_JOBS = 4
+_PRECISIONS = [precision.value for precision in Precision]
 
 
 def evaluate(
@@ -36,32 +38,41 @@ def evaluate(
         str | None, typer.Option(metavar="ROWS,...", help="Rows played between observations. Default: the bundle's.")
     ] = None,
     precision: Annotated[
-        str | None, typer.Option(metavar="P,...", help=f"Of the built-in policy: {', '.join(SIM_POLICY)}.")
+        str | None, typer.Option(metavar="P,...", help=f"Of the built-in policy: {', '.join(_PRECISIONS)}.")
     ] = None,
     scene: Annotated[str, typer.Option(metavar="S,...", help="static, or disturbed: the object is moved.")] = "static",
     control: Annotated[str, typer.Option(metavar="C,...", help=f"{', '.join(CONTROLS)}.")] = "none",
     seed: Annotated[int, typer.Option(min=0, max=FIRST_TRAINING_SEED - _MAX_EPISODES, help="The first episode's.")] = 0,
     jobs: Annotated[int | None, typer.Option(min=1, max=64, help="Simulator processes. They change no result.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the table: .png, .svg or .pdf.")] = None,
+    backend: BackendOption = BackendName.cpu,
+    emulate: EmulateFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure closed-loop success on the simulator. Give several values, with commas, for a sweep."""
+    from taktd.runtime.evaluation.builtin import sim_policy
     from taktd.runtime.evaluation.sweep import Sweep
 
     if bundles and precision:
         raise typer.BadParameter("a bundle has its own; give one BUNDLE for each", param_hint="--precision")
+    precisions = [] if bundles else _names(precision or "fp32", _PRECISIONS, "--precision")
     sweep = Sweep(
-        bundles=bundles or [SIM_POLICY[name] for name in _names(precision or "fp32", SIM_POLICY, "--precision")],
+        bundles=bundles or [],
         scenes=_names(scene, SCENES, "--scene"),
         controls=_names(control, CONTROLS, "--control"),
         modes=_names(mode, EVALUATED_MODES, "--mode"),
         horizons=[] if horizon is None else _numbers(horizon, range(1, _MAX_HORIZON_ROWS + 1), "--horizon"),
         delays_ticks=_numbers(delay_ticks, range(EPISODE_TICKS), "--delay-ticks"),
         seeds=range(seed, seed + episodes),
+        backend=backend.value,
+        emulate=emulate,
     )
     if plot is not None:
         _check_plot(plot)
-    with progress() as announce:
+    with progress() as announce, tempfile.TemporaryDirectory(prefix="taktd-eval-") as scratch:
+        for_gpu = emulate or backend is not BackendName.cpu
+        built_in = [sim_policy(Precision(name).value, for_gpu, Path(scratch), announce) for name in precisions]
+        sweep = replace(sweep, bundles=bundles or built_in)
         results = sweep.run(jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS), announce)
     if as_json:
         totals = {key: sum(getattr(result, key) for result in results) for key in ("episodes", "successes")}
@@ -105,7 +116,9 @@ def _print_results(results: "list[Result]") -> None:
     conditions = ["model", "precision", "scene", "control", "mode", "horizon", "delay"]
     rows = (
         [
-            *map(str, asdict(result.cell).values()),
+            result.cell.model,
+            result.cell.precision + (" emulated" if result.cell.emulated else ""),
+            *map(str, astuple(result.cell)[2:-1]),
             f"{result.successes}/{result.episodes}",
             "{:.1%} to {:.1%}".format(*result.wilson_95),
             figure(result.mean_ticks, ".0f"),

@@ -57,6 +57,11 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     columns = ["model", "kind", "status", "runs on", "RMS σ", "answered", "errors", "p50 ms", "p99 ms"]
     print_table(columns, map(_model_row, report["models"]), text_columns=4)
+    for model in report["models"]:
+        if model["cuda_graphs"]:
+            print_line(
+                f"{model['name']} is on {model['device']}; CUDA graphs: {model['cuda_graphs'].partition(':')[0]}."
+            )
     faults = [
         f"{model['name']} failed its last inference: {model['fault']}" for model in report["models"] if model["fault"]
     ]
@@ -69,7 +74,7 @@ def _model_row(model: dict[str, Any]) -> list[str]:
         model["name"],
         model["kind"],
         model["status"],
-        f"{model['backend']} {model['precision']}",
+        f"{model['backend']} {model['precision']}" + (" emulated" if model["emulated"] else ""),
         figure(model["verification"] and model["verification"]["action_rms_sigma"], ".2g"),
         str(model["answered"]),
         str(sum(model["errors"].values())),

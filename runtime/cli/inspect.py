@@ -59,7 +59,13 @@ def _print_output(output: dict[str, Any]) -> None:
 
 def _print_arithmetic(variant: dict[str, Any]) -> None:
     shares = ", ".join(f"{share:.1%} in {precision}" for precision, share in variant["arithmetic"].items())
-    print_line(f"\n{variant['precision']} variant for {', '.join(variant['backends'])}; matrix arithmetic: {shares}")
+    title = f"\n{variant['precision']} variant for {', '.join(variant['backends'])}"
+    if target := variant["built_for"]:
+        title += f", built for {target['gpu']} ({target['architecture']}) with TensorRT {target['tensorrt']}"
+    if not shares:
+        print_line(title)
+        return
+    print_line(f"{title}; matrix arithmetic{'' if variant['backends'] == ['cpu'] else ', as written'}: {shares}")
     total = sum(kernel["operations"] for kernel in variant["kernels"])
     rows = []
     for kernel in variant["kernels"]:

@@ -9,7 +9,7 @@ import typer
 
 from taktd.engines.builtin import SERVED_BY_DEFAULT
 from taktd.robots.wire import DEFAULT_ENDPOINT
-from taktd.runtime.cli.options import BackendName, BackendOption, ThreadsOption
+from taktd.runtime.cli.options import BackendName, BackendOption, EmulateFlag, ThreadsOption
 from taktd.runtime.errors import StartupError
 
 
@@ -23,24 +23,27 @@ def serve(
     bind: Annotated[str, typer.Option(metavar="URL", help="Where to listen: tcp:// or ipc://.")] = DEFAULT_ENDPOINT,
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
+    emulate: EmulateFlag = False,
+    cuda_graphs: Annotated[bool, typer.Option(help="On a GPU, replay each request as a CUDA graph.")] = True,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Allow an address that other machines reach, with no authentication.")
     ] = False,
 ) -> None:
     """Load and verify bundles, then answer requests until stopped."""
-    from taktd.engines.backends import select_backend
+    from taktd.engines.backends.placement import Placement, Wishes
     from taktd.engines.bundle.store import open_bundle
     from taktd.runtime.served import ServedModel
     from taktd.runtime.server import Server
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("taktd").setLevel(logging.INFO)
-    device = select_backend(backend.value, threads)
     if not bundles:
         logging.getLogger("taktd").info("no bundle was given: serving the built-in models, which are for the simulator")
     folders = _named_folders(bundles or [str(folder) for folder in SERVED_BY_DEFAULT])
-    models = [ServedModel(name, open_bundle(folder), device) for name, folder in folders.items()]
-    if not Server(models, bind, insecure=insecure).run():
+    wishes = Wishes(backend.value, threads, emulate, cuda_graphs)
+    placement = Placement([open_bundle(folder) for folder in folders.values()], wishes)
+    models = [ServedModel(name, choice) for name, choice in zip(folders, placement.choices, strict=True)]
+    if not Server(models, placement, bind, insecure=insecure).run():
         # Python's own shutdown would free the model under the thread that is still running it.
         os._exit(0)
 

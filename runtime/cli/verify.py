@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taktd.runtime.cli.options import BackendName, BackendOption, BundleArgument, ThreadsOption
+from taktd.runtime.cli.options import BackendName, BackendOption, BundleArgument, EmulateFlag, ThreadsOption
 from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table, progress
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ _SOURCES = {
     "lerobot": "LeRobot's answers",
     "pytorch": "the training script's answers",
     "float32_graph": "taktd's own float32 graph",
+    "given": "the answers that were given",
+    "import": "the model's own answers when it was imported",
     "cases": "the answers in the cases",
     "reference": "the reference bundle",
 }
@@ -32,17 +34,21 @@ def verify(
     ] = None,
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
+    emulate: EmulateFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a bundle's error on this device. Exits with 1 if it is over the bundle's limits."""
-    from taktd.engines.backends import select_backend
+    from taktd.engines.backends.placement import Placement, Wishes
+    from taktd.engines.bundle.store import open_bundle
     from taktd.engines.verify.run import verify_bundle
 
-    with progress() as announce:
-        result = verify_bundle(bundle, select_backend(backend.value, threads), cases, reference, announce)
+    with Placement([open_bundle(bundle)], Wishes(backend.value, threads, emulate)) as placement, progress() as announce:
+        (choice,) = placement.choices
+        result = verify_bundle(bundle, choice.backend, cases, reference, announce)
     report, limits = result.report, result.tolerance
     if as_json:
-        print_json(asdict(report) | {"answers_from": result.answers_from, "tolerance": limits.model_dump()})
+        context = {"answers_from": result.answers_from, "tolerance": limits.model_dump()}
+        print_json(asdict(report) | context | choice.summary)
     else:
         rows = (
             [
@@ -53,6 +59,7 @@ def verify(
         )
         print_table(["joint", "σ (units)", "max error (units)", "RMS (units)", "max error (σ)", "RMS (σ)"], rows)
         print_line(f"\nσ is {report.sigma_from}.")
+        print_line(f"Ran as {choice}.")
         print_line(describe_errors(report, result.answers_from))
         if reference and "reference" not in result.answers_from:
             print_line("--reference was not used: every case has its own answer.")

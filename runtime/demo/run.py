@@ -47,7 +47,7 @@ class Run:
 
 def run_demo(stage: Stage, mode: str, delay_s: float, say: Callable[[str], None]) -> Run:
     with (
-        launch_daemon([str(SIM_POLICY["fp32"]), "--threads=1"]) as daemon,
+        launch_daemon([str(SIM_POLICY["fp32"]), "--backend=cpu", "--threads=1"]) as daemon,
         DelayedClient(daemon.endpoint, delay_s) as client,
         Controller(client, mode=mode, limits="sim", allow_infeasible=True) as controller,
     ):

@@ -31,6 +31,7 @@ class Cell:
     mode: str
     horizon: int
     delay_ticks: int
+    emulated: bool = False
 
 
 @dataclass(frozen=True)

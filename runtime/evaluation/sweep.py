@@ -41,15 +41,17 @@ class Sweep:
     """Empty for each bundle's own."""
     delays_ticks: Sequence[int]
     seeds: range
+    backend: str = "cpu"
+    emulate: bool = False
 
     def run(self, processes: int, progress: Progress) -> list[Result]:
         require_simulator()
         progress("Starting the daemon")
         with ExitStack() as stack:
             # One thread: the results must not depend on the machine, and the simulator needs the other cores.
-            daemon = stack.enter_context(
-                launch_daemon([*(str(path.absolute()) for path in self.bundles), "--threads=1"])
-            )
+            settings = [f"--backend={self.backend}", "--threads=1", *(["--emulate"] if self.emulate else [])]
+            folders = [str(path.absolute()) for path in self.bundles]
+            daemon = stack.enter_context(launch_daemon([*folders, *settings], progress=progress))
             with Client(daemon.endpoint) as client:
                 cells = [cell for model in client.describe()["models"] for cell in self._cells(model)]
             pool = stack.enter_context(_simulators(processes))
@@ -78,7 +80,7 @@ class Sweep:
             )
         horizons = self.horizons or [policy.execute_rows]
         for conditions in itertools.product(self.scenes, self.controls, self.modes, horizons, self.delays_ticks):
-            yield Cell(model["name"], model["precision"], *conditions)
+            yield Cell(model["name"], model["precision"], *conditions, emulated=model["emulated"])
 
 
 @contextmanager

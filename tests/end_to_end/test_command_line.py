@@ -153,11 +153,11 @@ def test_bench_starts_a_daemon_or_uses_a_running_one(int8_bundle, daemon, client
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        (["serve", "BUNDLE", "--backend", "tensorrt"], "no tensorrt backend"),
+        (["serve", "BUNDLE", "--backend", "tensorrt"], "the tensorrt backend cannot be used"),
         (["serve", "BUNDLE", "BUNDLE"], "NAME=BUNDLE"),
         (["serve", "absent"], "absent is not a folder"),
         (["convert", "./absent", "new"], "neither a folder nor a Hugging Face id"),
-        (["convert", "BUNDLE", "new", "--precision", "fp8"], "'fp32', 'int8'"),
+        (["convert", "BUNDLE", "new", "--precision", "fp4"], "'fp32', 'fp16', 'int8'"),
         (["convert", "BUNDLE", "new", "--fps", "nan"], "--fps"),
         (["convert", "BUNDLE", "new", "--rename", "top"], "NAME=VALUE"),
         (["convert", "BUNDLE", "new", "--tolerance", "drift=1"], "'latent_drift'"),

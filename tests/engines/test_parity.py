@@ -25,6 +25,7 @@ from taktd.engines.bundle.policy_spec import Images, ImageSize
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import InputError
 from taktd.engines.graph import layers
+from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.image import resize_graph
 from taktd.engines.model import Model
 from taktd.engines.policy.frames import fitted_size
@@ -40,8 +41,8 @@ def test_actions_and_latents_are_lerobots(name, tmp_path):
 
 def test_spare_columns_change_nothing(checkpoint, monkeypatch):
     """Only layers far wider than these get them by themselves."""
-    assert [layers.spare_columns(width) for width in (2048, 2560, 3072)] == [16, 0, 16]
-    monkeypatch.setattr(layers, "spare_columns", lambda width: 16)
+    assert [layers.spare_columns(Graph.new("cpu"), width) for width in (2048, 2560, 3072)] == [16, 0, 16]
+    monkeypatch.setattr(layers, "spare_columns", lambda graph, width: 16)
     assert_matches_lerobot(make_bundle(checkpoint))
 
 

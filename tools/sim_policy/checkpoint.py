@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,11 @@ import torch
 from network import KeypointFlow
 from safetensors.numpy import save_file
 
-from taktd.engines.builtin import SIM_POLICY
+from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.checkpoint.interface import Hints
 from taktd.engines.convert import ConvertOptions, convert
 from taktd.engines.families.keypoint_flow import Sizes
-from taktd.engines.verify.cases import Case, write_case
+from taktd.engines.verify.cases import Case, case_files, read_case, write_case
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, HZ, JOINTS, STATE, STATE_NAMES, TASKS
 
 VOCABULARY = ["[UNK]", *sorted({word for task in TASKS for word in task.instruction.split()})]
@@ -81,9 +81,13 @@ def write_package_bundles(checkpoint: Path) -> None:
         for precision, bundle in SIM_POLICY.items():
             hints = Hints(dataset=str(here), action_space="velocity")
             calibration = None if precision == "fp32" else here / "calibration"
-            options = ConvertOptions(precision, calibration, here / "cases", replace=True, hints=hints)
+            # The GPU's float32 variant shares its weights, and gives every other precision on demand.
+            only_for = None if precision == "fp32" else "cpu"
+            options = ConvertOptions(precision, calibration, here / "cases", None, True, hints, only_for)
             report = convert(str(here), bundle, options)[1]
             print(f"{bundle}: RMS error {report.action_rms_sigma:.2g} σ against PyTorch")
+        for path in case_files(here / "calibration"):
+            write_case(SIM_CALIBRATION / path.name, replace(read_case(path), actions=None, latents=None))
 
 
 @torch.inference_mode()

@@ -9,6 +9,8 @@ from taktd.engines.errors import CheckpointError
 from taktd.engines.families.smolvla.config import BackboneConfig, SmolVLAConfig
 from taktd.engines.graph.decoder import DecoderConfig
 
+BACKBONE = "model.vlm_with_expert.vlm.model"
+"""Where a checkpoint keeps the backbone's weights."""
 _FEED_FORWARD_MULTIPLE = 256
 
 
@@ -59,7 +61,7 @@ class Architecture:
     def max_positions(self) -> int:
         """Images with their three markers, the instruction, the state and the chunk."""
         images = len(self.spec.cameras) * (self.image_tokens + 3)
-        return images + self.spec.instruction.max_tokens + 1 + self.config.chunk_size
+        return images + self.spec.max_tokens + 1 + self.config.chunk_size
 
     @property
     def backbone_layers(self) -> int:

@@ -5,14 +5,13 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from taktd.engines.arrays import Floats
 from taktd.engines.checkpoint.tensors import Tensors
-from taktd.engines.families.smolvla.architecture import Architecture
+from taktd.engines.families.smolvla import sequence
+from taktd.engines.families.smolvla.architecture import BACKBONE, Architecture
 from taktd.engines.graph import decoder, layers
-from taktd.engines.graph.builder import Graph, Value, ints
+from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.graph.siglip import siglip
 
-_BACKBONE = "model.vlm_with_expert.vlm.model"
 _EXPERT = "model.vlm_with_expert.lm_expert"
 # LeRobot rotates with its own constant, not with the backbone's rope_theta.
 _ROTARY_WAVELENGTH = 10_000
@@ -21,45 +20,39 @@ _ROTARY_WAVELENGTH = 10_000
 def skip_unused(tensors: Tensors, model: Architecture) -> None:
     """The backbone writes no text, so nothing after its last keys and values is ever read."""
     tensors.skip(r"model\.vlm_with_expert\.vlm\.lm_head\.weight")
-    text = tensors / _BACKBONE / "text_model"
+    text = tensors / BACKBONE / "text_model"
     text.skip(r"norm\.weight")
     last_layer = text / "layers" / (model.backbone_layers - 1)
     last_layer.skip(r"(self_attn\.[qo]_proj|post_attention_layernorm|mlp\.(gate|up|down)_proj)\.weight")
 
 
-def vision_graph(tensors: Tensors, model: Architecture) -> Graph:
-    graph = Graph.new("vision")
+def vision_graph(tensors: Tensors, model: Architecture, portable: bool) -> Graph:
+    graph = Graph.new("vision", portable=portable)
     size, vision, factor = model.spec.images.size, model.backbone.vision_config, model.backbone.scale_factor
     pixels = graph.input("pixels", [1, 3, size.height, size.width])
-    x = siglip(graph, pixels, tensors / _BACKBONE / "vision_model", vision, model.patch_grid)
+    x = siglip(graph, pixels, tensors / BACKBONE / "vision_model", vision, model.patch_grid)
 
     # Each square of factor × factor patches becomes one token.
     side = math.isqrt(model.image_tokens)
     x = graph.op("Transpose", graph.reshape(x, side, factor, side, -1), perm=[0, 2, 1, 3])
     x = graph.reshape(x, 1, model.image_tokens, -1)
     width = model.backbone.text_config.hidden_size
-    connector = tensors / _BACKBONE / "connector.modality_projection.proj"
+    connector = tensors / BACKBONE / "connector.modality_projection.proj"
     weight = connector.take("weight", width, vision.hidden_size * factor**2) * np.float32(math.sqrt(width))
     graph.output("image_tokens", layers.affine(graph, x, weight), [1, model.image_tokens, width])
     return graph
 
 
-def prefix_graph(tensors: Tensors, model: Architecture) -> Graph:
-    """Only real tokens are computed. LeRobot's padding is masked and takes no position, so it changes nothing."""
-    graph = Graph.new("prefix")
+def prefix_graph(tensors: Tensors, model: Architecture, portable: bool) -> Graph:
+    graph = Graph.new("prefix", portable=portable)
     text = model.backbone.text_config
-    x = _embed_prefix(graph, tensors, model)
-    positions = graph.op("Range", np.array(0), graph.op("Squeeze", _token_count(graph, x)), np.array(1))
-    # The state is the last token: it sees all the others, and none of them sees it.
-    is_state = graph.op("Equal", positions, graph.op("ReduceMax", positions))
-    allowed = graph.op("Or", graph.op("Unsqueeze", is_state, ints(1)), graph.op("Not", is_state))
-    mask = layers.attention_mask(graph, allowed)
-    positions = graph.op("Unsqueeze", positions, ints(0))
+    x, positions, mask = sequence.prefix(graph, tensors, model)
+    length = sequence.prefix_axis(graph, model)
     rotary = layers.Rotary.tables(graph, text.head_width, _ROTARY_WAVELENGTH, model.max_positions)
 
     cache = []
     for index in range(model.backbone_layers):
-        layer = tensors / _BACKBONE / "text_model.layers" / index
+        layer = tensors / BACKBONE / "text_model.layers" / index
         is_last = index == model.backbone_layers - 1
         *query, key, value = decoder.project(graph, x, layer, text, "kv" if is_last else "qkv")
         key = rotary.apply(graph, key, positions, text.key_heads)
@@ -75,26 +68,23 @@ def prefix_graph(tensors: Tensors, model: Architecture) -> Graph:
                 projection = tensors / _EXPERT / "layers" / expert_layer.index / f"self_attn.{name[0]}_proj"
                 shape = (text.key_width, text.key_width)
                 cached = layers.linear(graph, cached, projection, shape, bias=False, quantizable=False)
-            graph.output(f"{name}_{expert_layer.index}", cached, [1, "prefix", text.key_width])
+            graph.output(f"{name}_{expert_layer.index}", cached, [1, length, text.key_width])
     values = graph.op("Concat", *(value for _, value in cache), axis=0)
-    graph.output("latents", values, [model.backbone_layers, "prefix", text.key_width])
+    graph.output("latents", values, [model.backbone_layers, length, text.key_width])
     return graph
 
 
-def step_graph(tensors: Tensors, model: Architecture) -> Graph:
-    graph = Graph.new("step")
+def step_graph(tensors: Tensors, model: Architecture, portable: bool) -> Graph:
+    graph = Graph.new("step", portable=portable)
     expert, rows = model.expert, model.config.chunk_size
     x = _embed_actions(graph, tensors / "model", model)
+    length = sequence.prefix_axis(graph, model)
     cache = [
-        [graph.input(f"{name}_{layer.index}", [1, "prefix", expert.key_width]) for name in ("key", "value")]
+        [graph.input(f"{name}_{layer.index}", [1, length, expert.key_width]) for name in ("key", "value")]
         for layer in model.expert_layers
     ]
-    prefix_length = _token_count(graph, cache[0][0])
     from_zero = graph.constant(np.arange(rows, dtype=np.int64)[None])
-    after_prefix = graph.op("Add", from_zero, prefix_length)
-    key_count = graph.op("Squeeze", graph.op("Add", prefix_length, ints(rows)))
-    key_positions = graph.op("Range", np.array(0), key_count, np.array(1))
-    causal = layers.attention_mask(graph, graph.op("LessOrEqual", key_positions, graph.reshape(after_prefix, rows, 1)))
+    after_prefix, causal, across = sequence.chunk(graph, model, cache[0][0], from_zero)
     rotary = layers.Rotary.tables(graph, expert.head_width, _ROTARY_WAVELENGTH, model.max_positions)
 
     for layer, (keys, values) in zip(model.expert_layers, cache, strict=True):
@@ -107,7 +97,7 @@ def step_graph(tensors: Tensors, model: Architecture) -> Graph:
             query = rotary.apply(graph, query, after_prefix, expert.num_attention_heads)
             keys = graph.op("Concat", keys, rotary.apply(graph, key, after_prefix, expert.key_heads), axis=1)
             values = graph.op("Concat", values, value, axis=1)
-        mask = None if layer.cross_attends else causal
+        mask = across if layer.cross_attends else causal
         x = decoder.attend_and_mix(graph, x, weights, expert, (query, keys, values), mask)
 
     x = layers.rms_norm(graph, x, tensors / _EXPERT / "norm", expert.hidden_size, expert.rms_norm_eps)
@@ -115,44 +105,6 @@ def step_graph(tensors: Tensors, model: Architecture) -> Graph:
     velocity = layers.linear(graph, x, tensors / "model.action_out_proj", shape, bias=True, quantizable=False)
     graph.output("velocity", velocity, [1, *model.spec.noise_shape])
     return graph
-
-
-def _token_count(graph: Graph, x: Value) -> Value:
-    return graph.op("Shape", x, start=1, end=2)
-
-
-def _embed_prefix(graph: Graph, tensors: Tensors, model: Architecture) -> Value:
-    """Images, then the instruction, then the state."""
-    text, spec = model.backbone.text_config, model.spec
-    width = text.hidden_size
-    table = tensors.take(f"{_BACKBONE}.text_model.embed_tokens.weight", text.vocab_size, width)
-    cameras = len(spec.cameras) if all(camera.required for camera in spec.cameras) else "cameras"
-    images = graph.input("image_tokens", [cameras, model.image_tokens, width])
-    if model.image_marker_ids is not None:
-        images = _mark_images(graph, images, table[list(model.image_marker_ids)], model)
-
-    words = layers.embedding(graph, graph.input("token_ids", [1, "tokens"], ir.DataType.INT64), table)
-    words = graph.op("Mul", words, np.array(math.sqrt(width), np.float32))
-
-    # The state is padded with zeros, so the weights beyond its size never count.
-    weight = tensors.take("model.state_proj.weight", width, model.config.max_state_dim)[:, : spec.state.size]
-    state = graph.input("state", [1, 1, spec.state.size])
-    state = layers.affine(graph, state, weight, tensors.take("model.state_proj.bias", width), quantizable=False)
-    return graph.op("Concat", graph.reshape(images, 1, -1, width), words, state, axis=1)
-
-
-def _mark_images(graph: Graph, images: Value, markers: Floats, model: Architecture) -> Value:
-    """Put markers around each image. An empty camera's image is masked out, but its markers are not."""
-    width = markers.shape[1]
-    present = graph.op("Shape", images, end=1)
-    empty = graph.op("Min", graph.op("Sub", ints(len(model.spec.cameras)), present), ints(model.config.empty_cameras))
-
-    def repeated(rows: list[int], count: Value) -> Value:
-        return graph.op("Tile", markers[rows][None], graph.op("Concat", count, ints(1, 1), axis=0))
-
-    marked = graph.op("Concat", repeated([0, 1], present), images, repeated([0], present), axis=1)
-    flattened = (graph.op("Flatten", tokens, axis=2) for tokens in (marked, repeated([0, 1, 0], empty)))
-    return graph.reshape(graph.op("Concat", *flattened, axis=0), 1, -1, width)
 
 
 def _embed_actions(graph: Graph, tensors: Tensors, model: Architecture) -> Value:

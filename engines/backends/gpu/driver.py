@@ -1,0 +1,88 @@
+"""The CUDA driver through cuda-bindings: whether there is a GPU, and which."""
+
+import importlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from taktd.engines.errors import BackendError
+
+_DEVICE_NODES = ("/dev/nvidiactl", "/dev/nvmap")
+_NAME_BYTES = 256
+
+
+class CudaCallError(Exception):
+    """A call into a vendor's library failed. `Device.guarded` makes it one of taktd's errors."""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        text = str(self).lower().replace("_", "").replace(" ", "")
+        return any(words in text for words in ("outofmemory", "failedtoallocatememory", "statusallocfailed"))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    memory_bytes: int
+    unified_memory: bool
+    """Whether it shares its memory with the CPU, as on a Jetson."""
+    cuda_version: tuple[int, int]
+    """The newest CUDA that the driver supports."""
+
+    @property
+    def architecture(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+
+def bindings() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def checked(outcome: tuple[Any, ...], doing: str) -> Any:
+    """cuda-bindings raises nothing: it returns a status, and then the results."""
+    status, *results = outcome
+    if int(status):
+        raise CudaCallError(f"{doing}: {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def seems_to_have_a_gpu() -> bool:
+    """For when the driver cannot be asked."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path(node).exists() for node in _DEVICE_NODES)
+
+
+def probe_gpu() -> Gpu:
+    """The first visible GPU. It makes no context. TensorRT crashes the process if it is used without a driver."""
+    try:
+        cuda = bindings()
+    except ImportError as cause:
+        raise BackendError(
+            "cuda-bindings is not installed. In taktd's folder, run: pip install '.[tensorrt]' (or '.[cuda]')"
+        ) from cause
+    try:
+        checked(cuda.cuInit(0), "cuInit")
+        device = checked(cuda.cuDeviceGet(0), "cuDeviceGet")
+
+        def attribute(which: Any) -> int:
+            return int(checked(cuda.cuDeviceGetAttribute(which, device), "cuDeviceGetAttribute"))
+
+        name = checked(cuda.cuDeviceGetName(_NAME_BYTES, device), "cuDeviceGetName")
+        version = checked(cuda.cuDriverGetVersion(), "cuDriverGetVersion")
+        return Gpu(
+            name=name.split(b"\0")[0].decode(errors="replace").strip(),
+            capability=(
+                attribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                attribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            ),
+            memory_bytes=checked(cuda.cuDeviceTotalMem(device), "cuDeviceTotalMem"),
+            unified_memory=bool(attribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED)),
+            cuda_version=(version // 1000, version % 1000 // 10),
+        )
+    except CudaCallError as cause:
+        raise BackendError(f"the NVIDIA driver offers no GPU ({cause}). `taktd doctor` looks for the cause") from cause
+    except RuntimeError as cause:
+        raise BackendError(
+            "the NVIDIA driver's libcuda cannot be loaded. Install the driver, or start the container with the GPU"
+        ) from cause

@@ -1,0 +1,19 @@
+"""The instruction as a graph reads it: as long as it is, or padded to a fixed length in a portable graph."""
+
+import numpy as np
+import onnx_ir as ir
+
+from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.graph.builder import Graph, Value
+
+
+def token_ids(graph: Graph, spec: PolicySpec) -> Value:
+    if graph.portable:
+        return graph.input("padded_token_ids", [1, spec.max_tokens], ir.DataType.INT64)
+    return graph.input("token_ids", [1, "tokens"], ir.DataType.INT64)
+
+
+def tokens_present(graph: Graph, spec: PolicySpec) -> Value:
+    """(max_tokens,) bool: False for the padding."""
+    count = graph.input("token_count", [1], ir.DataType.INT64)
+    return graph.op("Less", np.arange(spec.max_tokens, dtype=np.int64), count)

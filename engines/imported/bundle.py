@@ -1,0 +1,134 @@
+"""From a user's manifest and file to a verified bundle."""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import onnx_ir as ir
+
+from taktd.engines.backends.base import Backend
+from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.bundle.manifest import EMULATION, FORMAT_VERSION, Manifest, Stage, Tolerance, Variant
+from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, write_manifest
+from taktd.engines.documents import read_json
+from taktd.engines.errors import CheckpointError
+from taktd.engines.graph.image import resize_graph
+from taktd.engines.graph.tensorrt_rules import NEWEST, violations
+from taktd.engines.imported import adapters
+from taktd.engines.imported.description import Description, TokenIds, read_description
+from taktd.engines.imported.model_file import ModelFile, is_plan, load_onnx, read_model_file, tensorrt_for
+from taktd.engines.imported.spec import TOKENIZER_NAME, policy_spec
+from taktd.engines.kernels import written_kernels
+from taktd.engines.policy.pipeline import Policy
+from taktd.engines.progress import Progress, announced, quiet
+from taktd.engines.variants import CUDA_PRECISIONS, weighed
+from taktd.engines.verify.cases import store_cases
+from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, compare, completed_by
+from taktd.engines.verify.selection import select_cases
+
+_UNCHECKED = (
+    "No case came with an answer, so nothing has shown that the manifest matches training. --cases DIR checks that."
+)
+
+
+def import_model(
+    path: Path,
+    destination: Path,
+    *,
+    cases: Path | None = None,
+    tolerance: Tolerance | None = None,
+    replace: bool = False,
+    progress: Progress = quiet,
+) -> tuple[Bundle, Report]:
+    """`path` is the manifest's. On any failure, nothing is written."""
+    description = read_description(path)
+    tolerance = tolerance or DEFAULT_TOLERANCE[description.precision]
+    with staged_bundle(destination, replace=replace) as folder:
+        progress(f"Reading {description.file}")
+        model = read_model_file(_beside(path, description.file))
+        spec = policy_spec(description, model, path)
+        for tokens in description.of_kind(TokenIds).values():
+            tokenizer = read_json(_beside(path, tokens.tokenizer), CheckpointError)
+            unpadded = tokenizer | {"padding": None, "truncation": None}
+            (folder / TOKENIZER_NAME).write_text(json.dumps(unpadded), encoding="utf-8")
+        chosen = select_cases(spec, folder, cases=cases, calibration=None, calibrates=False)
+        stages, backends, notes = _write_stages(description, model, spec, folder)
+
+        tensorrt = tensorrt_for(model.path) if is_plan(model.path) else None
+        backend: Backend = tensorrt or (CpuBackend() if "cpu" in backends else EmulatingBackend())
+        with closing(backend):
+            policy = Policy.load(spec, stages, folder, backend, progress)
+            answered = [completed_by(policy, case) for case in chosen.answered + chosen.unanswered]
+            report = compare(policy, announced(answered, "Verifying", progress), tolerance)
+        if not report.passed:
+            raise CheckpointError(
+                f"{description.file} does not give the answers in --cases: {'; '.join(report.failures)}. Check the "
+                f"mean, std, resize and order of the cameras in {path}, or accept more with --tolerance."
+            )
+
+        variant = Variant(
+            precision=description.precision,
+            backends=backends,
+            stages=[weighed(stage, folder) for stage in stages],
+            tolerance=tolerance,
+            calibration=None,
+            kernels=written_kernels(spec, stages, folder),
+            built_for=tensorrt.target if tensorrt else None,
+        )
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            kind="policy",
+            family="imported",
+            source=model.path.name,
+            policy=spec,
+            variants=[variant],
+            cases=store_cases(folder, answered, ["given"] * len(chosen.answered), "import"),
+            notes=notes + chosen.notes + ([] if chosen.answered else [_UNCHECKED]),
+            files=record_files(folder),
+        )
+        write_manifest(folder, manifest)
+    return Bundle(destination, manifest), report
+
+
+def _beside(manifest: Path, name: str) -> Path:
+    return manifest.parent / Path(name).expanduser()
+
+
+def _write_stages(
+    description: Description, model: ModelFile, spec: PolicySpec, folder: Path
+) -> tuple[list[Stage], list[str], list[str]]:
+    """The stages, the backends that can run them, and notes."""
+    suffix = "plan" if is_plan(model.path) else "onnx"
+    stages = [
+        Stage(name="resize", role="camera", file="imported/resize.onnx"),
+        Stage(name="inputs", role="step", file="imported/inputs.onnx"),
+        Stage(name="model", role="step", file=f"imported/model.{suffix}", namespace=adapters.NAMESPACE),
+        Stage(name="outputs", role="step", file="imported/outputs.onnx"),
+    ]
+    resize, inputs, own, outputs = (folder / stage.file for stage in stages)
+    resize_graph(spec.images.size, portable=True).save(resize)
+    adapters.inputs_graph(description, model, spec).save(inputs)
+    adapters.outputs_graph(description, model, spec).save(outputs)
+    if is_plan(model.path):
+        shutil.copyfile(model.path, own)
+        return stages, ["tensorrt"], []
+
+    graph, precision = load_onnx(model.path), description.precision
+    for value in (*graph.ir.inputs, *graph.ir.outputs):
+        value.shape = ir.Shape(description.tensors[str(value.name)].shape)
+    found = violations(graph, NEWEST)
+    if found and precision not in CUDA_PRECISIONS:
+        raise CheckpointError(
+            f"TensorRT would refuse {model.path}: {'; '.join(found[:3])}. "
+            "Quantize it with NVIDIA Model Optimizer, which writes symmetric Q/DQ nodes."
+        )
+    graph.save(own)
+    backends = [
+        *([] if found else ["tensorrt"]),
+        *(["cuda"] if precision in CUDA_PRECISIONS else []),
+        "cpu" if precision == "fp32" else EMULATION,
+    ]
+    return stages, backends, [f"TensorRT is left out, since it would refuse {problem}." for problem in found[:1]]

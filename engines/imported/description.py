@@ -1,0 +1,110 @@
+"""The manifest that a user writes, format version 1. docs/importing.md describes each field."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal, TypeVar
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from taktd.engines.bundle.manifest import Precision
+from taktd.engines.bundle.policy_spec import ActionSpace, Fit
+from taktd.engines.bundle.schema import Section
+from taktd.engines.documents import parse, read_toml
+from taktd.engines.errors import CheckpointError, listing
+
+FORMAT_VERSION: Final = 1
+UNKNOWN = "?"
+
+# Strict, so that true or "2" is not taken for a number.
+_Number = Annotated[float, Field(strict=True)]
+_Spread = Annotated[float, Field(strict=True, gt=0)]
+
+
+class Tensor(Section):
+    shape: list[PositiveInt] = Field(min_length=1)
+
+
+class Normalized(Tensor):
+    """model value = (robot value − mean) / std"""
+
+    mean: _Number | list[_Number]
+    std: _Spread | list[_Spread]
+
+
+class Image(Normalized):
+    kind: Literal["image"]
+    cameras: list[str] = Field(min_length=1)
+    layout: Literal["channels_first", "channels_last"]
+    resize: Fit
+
+
+class State(Normalized):
+    kind: Literal["state"]
+    name: str
+    size: PositiveInt
+
+
+class TokenIds(Tensor):
+    kind: Literal["token_ids"]
+    name: str
+    tokenizer: str
+    pad_id: NonNegativeInt
+    ending: str
+
+
+class TokenMask(Tensor):
+    kind: Literal["token_mask"]
+
+
+class Noise(Tensor):
+    kind: Literal["noise"]
+    law: Literal["normal", "uniform"]
+
+
+class Actions(Normalized):
+    kind: Literal["actions"]
+    size: PositiveInt
+    joints: list[str] | None = None
+    fps: PositiveFloat | None = None
+    space: ActionSpace | None = None
+    execute_rows: PositiveInt | None = None
+
+
+class Unused(Tensor):
+    kind: Literal["unused"]
+
+
+Input = Image | State | TokenIds | TokenMask | Noise
+Kind = TypeVar("Kind", bound=Tensor)
+
+
+class Description(Section):
+    format_version: Literal[1]
+    file: str
+    precision: Precision
+    inputs: dict[str, Annotated[Input, Field(discriminator="kind")]]
+    outputs: dict[str, Annotated[Actions | Unused, Field(discriminator="kind")]]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {**self.inputs, **self.outputs}
+
+    def of_kind(self, kind: type[Kind]) -> dict[str, Kind]:
+        return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, kind)}
+
+
+def read_description(path: Path) -> Description:
+    document = read_toml(path, CheckpointError)
+    if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+        raise CheckpointError(f"{path} has format version {version}; this taktd reads {FORMAT_VERSION}. Upgrade taktd.")
+    if unknown := list(_unknowns(document)):
+        raise CheckpointError(f'{path}: fill in each "{UNKNOWN}", as it was in training: {listing(unknown)}')
+    return parse(Description, document, path, CheckpointError)
+
+
+def _unknowns(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _unknowns(value, f"{prefix}{key}.")
+        elif value == UNKNOWN or (isinstance(value, list) and UNKNOWN in value):
+            yield prefix + key

@@ -1,0 +1,157 @@
+"""From a user's manifest to a policy's specification, with every contradiction refused."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from taktd.engines.arrays import Shape
+from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, Scaling
+from taktd.engines.documents import parse
+from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.imported import description as kinds
+from taktd.engines.imported.description import Description, Kind
+from taktd.engines.imported.model_file import ModelFile
+
+TOKENIZER_NAME = "tokenizer.json"
+# By numpy's letters: float, signed, unsigned and boolean.
+_NUMBERS = {kinds.Image: "fu", kinds.State: "f", kinds.TokenIds: "i", kinds.Noise: "f", kinds.Actions: "f"}
+_MAX_VALUES = 2**26
+
+
+class _ContradictionError(Exception):
+    """Gets the manifest's path on its way out."""
+
+
+def policy_spec(description: Description, model: ModelFile, path: Path) -> PolicySpec:
+    try:
+        _check_against_file(description, model)
+        return parse(PolicySpec, _fields(description), path, CheckpointError)
+    except _ContradictionError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def image_size(image: kinds.Image) -> ImageSize:
+    """Raises unless the shape is that of the image's cameras."""
+    if len(image.shape) >= 3:
+        channels, height, width = image.shape[-3:]
+        if image.layout == "channels_last":
+            height, width, channels = image.shape[-3:]
+        if channels == 3 and math.prod(image.shape[:-3]) == len(image.cameras):
+            return ImageSize(height=height, width=width)
+    raise _ContradictionError(f"the shape {image.shape} is not that of {len(image.cameras)} {image.layout} RGB images")
+
+
+def per_value(tensor: kinds.Normalized, size: int) -> tuple[list[float], list[float]]:
+    """The mean and the standard deviation of each of `size` values."""
+    mean, std = (value if isinstance(value, list) else [value] * size for value in (tensor.mean, tensor.std))
+    if len(mean) != size or len(std) != size:
+        raise _ContradictionError(f"expected one mean and std, or {size} of each; got {len(mean)} and {len(std)}")
+    return mean, std
+
+
+def chunk_shape(tensor: kinds.Tensor) -> tuple[int, int]:
+    """Rows and width."""
+    if math.prod(tensor.shape[:-2]) != 1:
+        raise _ContradictionError(f"expected the shape of one chunk, such as [1, rows, joints]; got {tensor.shape}")
+    return math.prod(tensor.shape[:-1]), tensor.shape[-1]
+
+
+def _check_against_file(description: Description, model: ModelFile) -> None:
+    if model.precision not in (None, description.precision):
+        raise _ContradictionError(f"precision is {description.precision}, but {model.path.name} is {model.precision}")
+    _check_side("inputs", description.inputs, model.inputs, model)
+    _check_side("outputs", description.outputs, model.outputs, model)
+
+
+def _check_side(side: str, given: Mapping[str, kinds.Tensor], found: Mapping[str, Shape], model: ModelFile) -> None:
+    if given.keys() != found.keys():
+        raise _ContradictionError(f"{model.path.name} has the {side} {listing(found)}, not {listing(given)}")
+    for name, tensor in given.items():
+        shape, dtype = found[name], model.dtypes[name]
+        if len(shape) != len(tensor.shape) or any(a not in (None, b) for a, b in zip(shape, tensor.shape, strict=True)):
+            declared = [size or "any" for size in shape]
+            raise _ContradictionError(f"{name!r} has the shape {declared} in {model.path.name}, not {tensor.shape}")
+        if math.prod(tensor.shape) > _MAX_VALUES:
+            raise _ContradictionError(f"{name!r} has more than the limit of {_MAX_VALUES:,} values")
+        if dtype.kind not in _NUMBERS.get(type(tensor), dtype.kind):
+            raise _ContradictionError(f"{name!r} is {dtype} in {model.path.name}, which does not suit its kind")
+
+
+def _fields(description: Description) -> dict[str, object]:
+    state, actions = _required(description, kinds.State, "state"), _required(description, kinds.Actions, "actions")
+    tokens, noise = _single(description, kinds.TokenIds, "token_ids"), _single(description, kinds.Noise, "noise")
+    rows, width = chunk_shape(actions)
+    if noise and chunk_shape(noise)[0] != rows:
+        raise _ContradictionError(f"the noise has {chunk_shape(noise)[0]} rows, and the actions have {rows}")
+    if (actions.execute_rows or rows) > rows:
+        raise _ContradictionError(f"execute_rows is more than the chunk's {rows} rows")
+    if math.prod(state.shape[:-1]) != 1:
+        raise _ContradictionError(f"expected the shape of one state, such as [1, joints]; got {state.shape}")
+    if noise and chunk_shape(noise)[1] < width:
+        raise _ContradictionError(f"the noise is {chunk_shape(noise)[1]} wide, which is less than the actions' {width}")
+    for mask in description.of_kind(kinds.TokenMask).values():
+        if tokens is None or math.prod(mask.shape) != math.prod(tokens.shape):
+            raise _ContradictionError("a token_mask needs token_ids of the same length")
+    sent_as = [name for image in description.of_kind(kinds.Image).values() for name in image.cameras]
+    sent_as += [state.name, *([tokens.name] if tokens else [])]
+    if len(set(sent_as)) < len(sent_as):
+        raise _ContradictionError(f"each input needs a name of its own; got {listing(sent_as)}")
+    return _images(description) | {
+        "state": _joints(state, None) | {"name": state.name},
+        "instruction": tokens
+        and {
+            "name": tokens.name,
+            "tokenizer": TOKENIZER_NAME,
+            "max_tokens": math.prod(tokens.shape),
+            "ending": tokens.ending,
+        },
+        "rename": {},
+        "action": _joints(actions, actions.joints)
+        | {"rows": rows, "execute_rows": actions.execute_rows or rows, "fps": actions.fps, "space": actions.space},
+        # The file gives the finished chunk, which is one whole step from wherever the solver starts.
+        "solver": {
+            "steps": 1,
+            "step_size": 1,
+            "noise_law": noise.law if noise else "none",
+            "width": chunk_shape(noise)[1] if noise else width,
+        },
+        "joint_convention": None,
+    }
+
+
+def _images(description: Description) -> dict[str, object]:
+    images = list(description.of_kind(kinds.Image).values())
+    if len({(image_size(image), image.resize) for image in images}) != 1:
+        raise _ContradictionError("expected one or more inputs of the kind image, all with one size and one resize")
+    for image in images:
+        per_value(image, 3)
+    size, fit = image_size(images[0]), images[0].resize
+    # A model that stretches or pads says nothing of the size of the frames that it was trained on.
+    camera = {"required": True, "trained_size": size if fit == "exact" else None, "scaling": Scaling.identity(3)}
+    cameras = [camera | {"name": name} for image in images for name in image.cameras]
+    return {"cameras": cameras, "images": {"size": size, "fit": fit}}
+
+
+def _joints(tensor: kinds.State | kinds.Actions, names: list[str] | None) -> dict[str, object]:
+    if tensor.size > tensor.shape[-1]:
+        raise _ContradictionError(
+            f"the {tensor.kind} size of {tensor.size} is more than its shape {tensor.shape} holds"
+        )
+    mean, std = per_value(tensor, tensor.size)
+    is_raw = set(mean) == {0} and set(std) == {1}
+    scaling = Scaling.identity(tensor.size) if is_raw else Scaling(mode="MEAN_STD", offset=mean, scale=std)
+    statistics = {} if is_raw else {"mean": mean, "std": std}
+    return {"size": tensor.size, "names": names, "scaling": scaling, "statistics": statistics}
+
+
+def _single(description: Description, kind: type[Kind], label: str) -> Kind | None:
+    found = description.of_kind(kind)
+    if len(found) > 1:
+        raise _ContradictionError(f"only one tensor may be of the kind {label}, not {listing(found)}")
+    return next(iter(found.values()), None)
+
+
+def _required(description: Description, kind: type[Kind], label: str) -> Kind:
+    if (tensor := _single(description, kind, label)) is None:
+        raise _ContradictionError(f"one tensor must be of the kind {label}")
+    return tensor

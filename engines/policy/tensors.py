@@ -1,0 +1,94 @@
+"""The tensors that a request gives its stages. docs/bundles.md lists them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from taktd.engines.arrays import Array, Floats, Shape
+from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec
+from taktd.engines.policy.guidance import Guidance
+from taktd.engines.policy.observation import View
+
+Tensors = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    cameras: list[Tensors]
+    shared: Tensors
+    noise: Floats
+    guidance: Guidance | None
+
+
+def camera_shapes(spec: PolicySpec) -> dict[str, Shape]:
+    size = spec.images.size
+    return {
+        "frame": (None, None, 3),
+        "fitted_size": (2,),
+        "frame_pixels": (None, 3),
+        **dict.fromkeys(("row_places", "row_weights"), (2, size.height)),
+        **dict.fromkeys(("column_places", "column_weights"), (2, size.width)),
+        **dict.fromkeys(("pixel_offset", "pixel_scale"), (3, 1, 1)),
+    }
+
+
+def shared_shapes(spec: PolicySpec) -> dict[str, Shape]:
+    return {
+        "token_ids": (1, None),
+        "padded_token_ids": (1, spec.max_tokens),
+        **dict.fromkeys(("token_count", "camera_count"), (1,)),
+        "state": (1, 1, spec.state.size),
+    }
+
+
+def camera_tensors(view: View, size: ImageSize, wanted: Collection[str]) -> Tensors:
+    scaling, (height, width, _) = view.camera.scaling, view.frame.shape
+    tensors: Tensors = {
+        "frame": view.frame,
+        "fitted_size": np.array(view.fitted_size, np.int64),
+        "frame_pixels": view.frame.reshape(-1, 3),
+        "pixel_offset": np.array(scaling.offset, np.float32).reshape(3, 1, 1),
+        "pixel_scale": np.array(scaling.scale, np.float32).reshape(3, 1, 1),
+    }
+    if "frame_pixels" in wanted:
+        tensors["row_places"], tensors["row_weights"] = _sources(height, view.fitted_size[0], size.height, width)
+        tensors["column_places"], tensors["column_weights"] = _sources(width, view.fitted_size[1], size.width, 1)
+    return {name: tensor for name, tensor in tensors.items() if name in wanted}
+
+
+def shared_tensors(spec: PolicySpec, ids: Array, state: Floats, cameras: int, wanted: Collection[str]) -> Tensors:
+    count = ids.shape[1]
+    # Padding is masked but still computed. A real word keeps it within the ranges that calibration saw.
+    padded = np.full((1, spec.max_tokens), ids[0, -1] if count else 0, np.int64)
+    padded[:, :count] = ids
+    tensors = {
+        "token_ids": ids,
+        "padded_token_ids": padded,
+        "token_count": np.array([count], np.int64),
+        "camera_count": np.array([cameras], np.int64),
+        "state": state[None, None],
+    }
+    return {name: tensor for name, tensor in tensors.items() if name in wanted}
+
+
+def real_latents(tensors: Tensors) -> Floats | None:
+    """Without the slots that the request left unused."""
+    latents, present = tensors.get("latents"), tensors.get("present")
+    return latents if latents is None or present is None else latents[:, present > 0]
+
+
+@lru_cache(maxsize=64)
+def _sources(length: int, fitted: int, padded: int, stride: int) -> tuple[Array, Floats]:
+    """Along one axis: the two source pixels of each resized one, and their weights. In float32, as PyTorch has it."""
+    half = np.float32(0.5)
+    centres = np.maximum(
+        np.float32(length) / np.float32(fitted) * (np.arange(fitted, dtype=np.float32) + half) - half, 0
+    )
+    first = np.minimum(centres.astype(np.int32), length - 1)
+    beyond = np.clip(centres - first, 0, 1).astype(np.float32)
+    places, weights = np.zeros((2, padded), np.int32), np.zeros((2, padded), np.float32)
+    places[:, padded - fitted :] = stride * np.stack([first, np.minimum(first + 1, length - 1)])
+    weights[:, padded - fitted :] = 1 - beyond, beyond
+    return places, weights

@@ -1,0 +1,133 @@
+"""The driver and the libraries: their versions, their clashes, and whether each backend starts."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from importlib import import_module, metadata, util
+from pathlib import Path
+
+from taktd.engines.backends import GPU_BACKENDS, select_backend
+from taktd.engines.backends.gpu.backend import GpuBackend
+from taktd.engines.backends.gpu.driver import Gpu, probe_gpu
+from taktd.engines.errors import EngineError
+from taktd.runtime.doctor.finding import Finding
+from taktd.runtime.doctor.machine import device_nodes
+from taktd.telemetry import jetson
+
+_OF_INTEREST = re.compile(r"onnxruntime(-gpu)?|pycuda|cuda-bindings|tensorrt(-cu\d+)?(-libs|-bindings)?")
+
+
+def installed_packages() -> dict[str, str]:
+    names = ((str(package.name).lower().replace("_", "-"), package.version) for package in metadata.distributions())
+    return dict(sorted((name, version) for name, version in names if _OF_INTEREST.fullmatch(name)))
+
+
+def examine_software(root: Path, packages: Mapping[str, str]) -> Iterator[Finding]:
+    kernel_module = _kernel_module_version(root)
+    gpu: Gpu | None = None
+    try:
+        gpu = probe_gpu()
+    except EngineError as error:
+        detail, fix = _split(error)
+        if device_nodes(root) or kernel_module or jetson.release(root):
+            yield Finding("driver", "problem", detail, _driver_fix(detail) or fix)
+        else:
+            fix = "If it has one, install NVIDIA's driver; in a container, pass it in with --gpus all."
+            yield Finding("driver", "absent", "this machine shows no NVIDIA GPU", fix)
+    else:
+        yield Finding(
+            "driver", "ok", "{}for CUDA {}.{}".format(f"{kernel_module}, " if kernel_module else "", *gpu.cuda_version)
+        )
+        shared = ", shared with the CPU" if gpu.unified_memory else ""
+        yield Finding("GPU", "ok", f"{gpu.name}, {gpu.architecture}, {gpu.memory_bytes / 1e9:.1f} GB{shared}")
+    yield Finding("packages", "ok", ", ".join(f"{name} {version}" for name, version in packages.items()) or "none")
+    yield from _clashes(root, packages, gpu)
+    if gpu is not None:
+        yield from _backends()
+    yield _backend("cpu")
+
+
+def _clashes(root: Path, packages: Mapping[str, str], gpu: Gpu | None) -> Iterator[Finding]:
+    if {"onnxruntime", "onnxruntime-gpu"} <= packages.keys():
+        fix = "pip uninstall onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        yield Finding("ONNX Runtime", "problem", "onnxruntime and onnxruntime-gpu overwrite each other's files", fix)
+    tensorrt_cudas = {int(match[1]) for name in packages if (match := re.match(r"tensorrt-cu(\d+)", name))}
+    if len(tensorrt_cudas) > 1:
+        fix = "Uninstall every tensorrt package, and install the one for your driver's CUDA."
+        yield Finding("TensorRT", "problem", "its packages for different CUDA versions overwrite each other", fix)
+    if jetson.release(root):
+        if tensorrt_cudas:
+            fix = "Uninstall the tensorrt-cu packages, and let the virtual environment see the system's."
+            yield Finding("TensorRT", "warning", "a package from pip hides JetPack's own", fix)
+        elif util.find_spec("tensorrt") is None and any(root.glob("usr/lib/python3*/dist-packages/tensorrt")):
+            fix = "Make the virtual environment with: /usr/bin/python3 -m venv --system-site-packages"
+            yield Finding("TensorRT", "problem", "JetPack's is installed, but this Python does not see it", fix)
+    if gpu is None:
+        return
+    driver = gpu.cuda_version[0]
+    built_for = {
+        "TensorRT": (max(tensorrt_cudas, default=0), f"pip install tensorrt-cu{driver}"),
+        "cuda-bindings": (_major(packages.get("cuda-bindings")), f"pip install 'cuda-bindings<{driver + 1}'"),
+        "ONNX Runtime": (_major(_onnxruntime_cuda()), f"install a build for CUDA {driver}, such as 1.23 for 12"),
+    }
+    for subject, (major, alternative) in built_for.items():
+        if major > driver:
+            detail = f"it is built for CUDA {major}, and the driver stops at CUDA {driver}"
+            yield Finding(subject, "warning", detail, f"Update the driver, or {alternative}")
+
+
+def _backends() -> Iterator[Finding]:
+    findings = [_backend(name) for name in GPU_BACKENDS]
+    # One GPU backend is enough.
+    has_one = any(finding.status == "ok" for finding in findings)
+    for finding in findings:
+        spare = has_one and finding.status == "problem"
+        yield Finding(finding.subject, "absent", finding.detail, finding.fix) if spare else finding
+
+
+def _backend(name: str) -> Finding:
+    try:
+        with closing(select_backend(name)) as backend:
+            version = import_module("tensorrt" if name == "tensorrt" else "onnxruntime").__version__
+            detail = f"works, with {'TensorRT' if name == 'tensorrt' else 'ONNX Runtime'} {version}"
+            if isinstance(backend, GpuBackend):
+                with backend.device.guarded():
+                    detail += f"; {backend.device.free_bytes() / 1e9:.1f} GB free"
+    except EngineError as error:
+        return Finding(f"backend {name}", "problem", *_split(error))
+    except (ImportError, AttributeError) as error:  # What is left of a package that another has overwritten.
+        return Finding(f"backend {name}", "problem", str(error), "Uninstall ONNX Runtime, and install taktd again.")
+    return Finding(f"backend {name}", "ok", detail)
+
+
+def _split(error: EngineError) -> tuple[str, str | None]:
+    """A message's first sentence is the cause, and the rest is the fix."""
+    detail, _, fix = str(error).partition(". ")
+    return detail, fix or None
+
+
+def _driver_fix(detail: str) -> str | None:
+    if "MISMATCH" in detail:
+        return "The driver was updated while it was running. Reboot."
+    if "CUDA_ERROR" in detail:
+        return "Check the permissions below and CUDA_VISIBLE_DEVICES; `nvidia-smi` and `dmesg` show the driver's view."
+    return None
+
+
+def _kernel_module_version(root: Path) -> str | None:
+    try:
+        match = re.search(r"\s(\d{3}\.[\d.]+)\s", (root / "proc/driver/nvidia/version").read_text(errors="replace"))
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def _onnxruntime_cuda() -> str | None:
+    try:
+        return str(import_module("onnxruntime.capi.build_and_package_info").cuda_version)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _major(version: str | None) -> int:
+    return int(match[0]) if version and (match := re.match(r"\d+", version)) else 0

@@ -1,0 +1,104 @@
+"""What a request asks of the GPU, and what happens when the GPU says no."""
+
+import numpy as np
+import pytest
+
+from doubles.gpu import ORIN
+from gpu_support import GPU_BACKENDS, loaded_on
+from support import TOP, assert_lerobots_actions
+from taktd.engines.errors import BackendError, DeviceError, DeviceLostError, InputError, OutOfMemoryError
+
+OUT_OF_RESOURCES = "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"
+
+
+def calls_of_a_request(gpu, policy, observation, noise):
+    policy.predict(observation, noise)
+    gpu.calls.clear()
+    assert_lerobots_actions(policy.predict(observation, noise, with_latents=False).actions)
+    return dict(gpu.calls)
+
+
+def test_on_tensorrt_a_request_is_one_graph_and_one_sleeping_wait(gpu, gpu_bundle, observation, noise):
+    gpu.set(**ORIN)
+    with loaded_on("tensorrt", gpu_bundle()) as model:
+        assert calls_of_a_request(gpu, model.policy, observation, noise) == {
+            "graph_launch": 1,
+            "replayed upload": 1,
+            # Two stages for each camera, the prefix, and ten steps with their integration.
+            "replayed execute": 2 * 2 + 1 + 10 * 2,
+            "replayed copy": 2 + 10 * 2,
+            "replayed download": 1,
+            "record": 1,
+            "wait": 1,
+        }
+        assert model.policy.runner.cuda_graphs == "on"
+
+
+def test_on_onnx_runtime_each_stage_is_a_graph(gpu, gpu_bundle, observation, noise):
+    with loaded_on("cuda", gpu_bundle()) as model:
+        calls = calls_of_a_request(gpu, model.policy, observation, noise)
+    assert calls == {"upload": 1, "graph_launch": 25, "execute": 25, "copy": 22, "download": 1, "wait": 1}
+
+
+def test_frames_go_up_as_bytes_and_the_stages_share_their_scratch(gpu, gpu_bundle, observation):
+    with loaded_on("tensorrt", gpu_bundle()) as model:
+        (scratch,) = gpu.memory.values()
+        assert scratch.size == max(engine.scratch_bytes for _, engine in model.policy.runner.stages)
+        model.policy.predict(observation | {TOP: np.zeros((480, 640, 3), np.uint8)})
+        assert 480 * 640 * 3 < max(block.size for block in gpu.pinned.values()) < 1.05 * 480 * 640 * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        *(("tensorrt", call) for call in ("begin_capture", "capture", "end_capture", "graph_instantiate")),
+        *(("cuda", call) for call in ("graph_session", "capture")),
+    ],
+)
+def test_a_failed_capture_falls_back_to_plain_work_and_says_so(gpu, gpu_bundle, observation, noise, name, call):
+    gpu.set(faults={call: ("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", 2 * (call == "capture"), 1)})
+    with loaded_on(name, gpu_bundle()) as model:
+        calls = calls_of_a_request(gpu, model.policy, observation, noise)
+        assert (calls["upload"], calls["execute"], calls["download"], calls["wait"]) == (1, 25, 1, 1)
+        assert model.policy.runner.cuda_graphs.startswith("failed: ")
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        *(("tensorrt", call) for call in ("context", "set_input_shape", "set_tensor_address", "enqueue")),
+        *((name, call) for name in GPU_BACKENDS for call in ("allocate", "allocate_pinned", "copy")),
+    ],
+)
+@pytest.mark.parametrize(
+    ("code", "kind"), [(OUT_OF_RESOURCES, DeviceError), ("CUDA_ERROR_OUT_OF_MEMORY", OutOfMemoryError)]
+)
+def test_a_failure_is_typed_leaks_nothing_and_the_next_request_works(
+    gpu, gpu_bundle, observation, noise, name, call, code, kind
+):
+    with loaded_on(name, gpu_bundle()) as model:
+        gpu.set(faults={call: (code, 1, 1)})
+        with pytest.raises(DeviceError) as raised:
+            model.policy.predict(observation, noise)
+        assert raised.type is kind
+        assert_lerobots_actions(model.policy.predict(observation, noise).actions)
+
+
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_an_error_that_stays_is_told_from_one_that_passes(gpu, gpu_bundle, observation, name):
+    with pytest.raises(DeviceLostError, match="only a new process"), loaded_on(name, gpu_bundle()) as model:
+        model.policy.predict(observation)
+        gpu.set(faults={"wait": ("CUDA_ERROR_ILLEGAL_ADDRESS", 0, 1)})
+        model.policy.predict(observation)
+
+
+def test_a_frame_beyond_the_engines_range_is_refused(gpu, gpu_bundle, observation):
+    with loaded_on("tensorrt", gpu_bundle()) as model, pytest.raises(InputError, match="at most 11,184,810 pixels"):
+        model.policy.predict(observation | {TOP: np.zeros((3400, 3400, 3), np.uint8)})
+
+
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_a_device_that_cannot_be_opened_is_given_back(gpu, gpu_bundle, name):
+    gpu.set(faults={"stream": ("CUDA_ERROR_OUT_OF_MEMORY", 0, 1)})
+    with pytest.raises(BackendError, match="cannot open"), loaded_on(name, gpu_bundle()):
+        pass

@@ -1,0 +1,146 @@
+"""Which backend runs a bundle, and every way of saying no."""
+
+import shutil
+import sys
+
+import pytest
+
+from doubles.gpu import ADA, ORIN, THOR
+from support import edited_json
+from taktd.engines.backends import placement
+from taktd.engines.backends.gpu import memory
+from taktd.engines.backends.placement import Placement, Wishes
+from taktd.engines.bundle.store import open_bundle
+from taktd.engines.errors import BackendError, BundleError, FormatError, OutOfMemoryError
+
+
+def choose(folder, backend="auto", **wishes):
+    return Placement([open_bundle(folder)], Wishes(backend, **wishes)).choices[0]
+
+
+def test_auto_goes_down_the_list_and_says_why(gpu, gpu_bundle, monkeypatch):
+    assert choose(gpu_bundle()).backend.name == "tensorrt"
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    second = choose(gpu_bundle())
+    assert (second.backend.name, second.leaves_a_gpu_unused) == ("cuda", False)
+    assert "not tensorrt, since cannot import tensorrt" in second.reason
+    gpu.set(providers="broken")
+    last = choose(gpu_bundle())
+    assert (last.backend.name, last.backend.emulates, last.leaves_a_gpu_unused) == ("cpu", False, True)
+    assert "it gave CPUExecutionProvider in place of CUDAExecutionProvider" in last.reason
+    with pytest.raises(BackendError, match=r"needs the GPU.*cannot import tensorrt.*--emulate"):
+        choose(gpu_bundle("fp16"))
+
+
+def test_each_bundle_gets_its_own_best(gpu, gpu_bundle, int8_bundle):
+    both, cpu_only = Placement([open_bundle(gpu_bundle("int8")), open_bundle(int8_bundle)], Wishes()).choices
+    assert (both.backend.name, cpu_only.backend.name, cpu_only.leaves_a_gpu_unused) == ("tensorrt", "cpu", True)
+
+
+def test_without_a_gpu_only_what_has_no_cpu_variant_is_emulated(gpu_bundle):
+    assert choose(gpu_bundle("int8")).summary == {
+        "backend": "cpu",
+        "device": "CPU",
+        "precision": "int8",
+        "emulated": False,
+    }
+    assert choose(gpu_bundle("int8"), emulate=True).summary["emulated"]
+    assert str(choose(gpu_bundle("fp8"))) == "fp8, emulated on cpu (this machine shows no NVIDIA GPU)"
+
+
+def test_a_gpu_whose_driver_is_broken_is_not_taken_for_no_gpu(gpu, gpu_bundle, monkeypatch):
+    gpu.set(faults={"init": ("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", 0, 9)})
+    monkeypatch.setattr(placement, "seems_to_have_a_gpu", lambda: True)
+    assert choose(gpu_bundle()).leaves_a_gpu_unused
+    with pytest.raises(BackendError, match="DRIVER_MISMATCH"):
+        choose(gpu_bundle("fp16"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings", "missing", "phrase"),
+    [
+        ("tensorrt", {}, "cuda.bindings.driver", r"cuda-bindings is not installed.*pip install"),
+        ("tensorrt", {"driver": False}, None, "libcuda cannot be loaded. Install the driver"),
+        ("tensorrt", {"faults": {"init": ("CUDA_ERROR_NO_DEVICE", 0, 1)}}, None, "NO_DEVICE.*taktd doctor"),
+        ("tensorrt", {}, "tensorrt", "--system-site-packages"),
+        ("tensorrt", {}, "pycuda.driver", "nvcc"),
+        ("tensorrt", {"tensorrt": "8.6.2"}, None, "8.6.2 is installed.*JetPack 6.1"),
+        ("tensorrt", {"tensorrt": "12.0.0"}, None, "needs 10.3 to 11"),
+        ("tensorrt", {"cuda": 12060, "faults": {"runtime": ("any", 0, 1)}}, None, "error: 35.*tensorrt-cu12"),
+        ("cuda", {"providers": "cpu"}, None, "has no CUDA provider.*onnxruntime-gpu"),
+        ("cuda", {"providers": "broken"}, None, r"gave CPUExecutionProvider.*\.\[cuda\]"),
+        ("cuda", {"faults": {"trial": ("any", 0, 1)}}, None, "NoKernelImage"),
+    ],
+)
+def test_f22_a_named_backend_that_is_unusable_is_refused_with_the_fix(
+    gpu, gpu_bundle, monkeypatch, backend, settings, missing, phrase
+):
+    gpu.set(**settings)
+    if missing:
+        monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(BackendError, match=f"the {backend} backend cannot be used.*{phrase}"):
+        choose(gpu_bundle(), backend)
+
+
+@pytest.mark.parametrize("backend", ["auto", "tensorrt"])
+@pytest.mark.parametrize(
+    ("device", "accepted"),
+    [
+        ({**ADA, "capability": [7, 5]}, ["fp16", "int8"]),
+        (ORIN, ["fp16", "int8", "int4"]),
+        (ADA, ["fp16", "int8", "int4", "fp8"]),
+        ({**THOR, "tensorrt": "10.7.0"}, ["fp16", "int8", "int4", "fp8"]),
+        (THOR, ["fp16", "int8", "int4", "fp8", "nvfp4"]),
+    ],
+)
+def test_a_format_that_the_gpu_lacks_is_refused_and_never_emulated(gpu, gpu_bundle, backend, device, accepted):
+    gpu.set(**device)
+    for precision in ("fp16", "int8", "int4", "fp8", "nvfp4"):
+        if precision in accepted:
+            assert choose(gpu_bundle(precision), backend).backend.name == "tensorrt"
+        else:
+            with pytest.raises(FormatError, match=f"is {precision}, which needs"):
+                choose(gpu_bundle(precision), backend)
+
+
+def test_onnx_runtime_is_not_given_formats_that_it_would_only_imitate(gpu, gpu_bundle):
+    with pytest.raises(BundleError, match=r"no variant for the cuda backend.*--precision fp16"):
+        choose(gpu_bundle("int8"), "cuda")
+    with pytest.raises(BackendError, match="--emulate runs on the CPU"):
+        choose(gpu_bundle("int8"), "tensorrt", emulate=True)
+
+
+@pytest.fixture
+def weighing(tmp_path):
+    def bundle(folder, stage_gb):
+        copy = shutil.copytree(folder, tmp_path / f"copy-{len(list(tmp_path.iterdir()))}")
+        with edited_json(copy / "manifest.json") as manifest:
+            for variant in manifest["variants"]:
+                for stage in variant["stages"]:
+                    stage["weight_bytes"] = int(stage_gb * 1e9)
+        return open_bundle(copy)
+
+    return bundle
+
+
+def test_models_that_fit_alone_may_not_fit_together(gpu, gpu_bundle, int8_bundle, weighing):
+    gpu.set(memory_bytes=int(6e9))
+    large, on_cpu = weighing(gpu_bundle(), 1), weighing(int8_bundle, 1)
+    with Placement([large, on_cpu], Wishes()):
+        pass
+    with pytest.raises(OutOfMemoryError, match=r"at least 8.13 GB.*6.00 GB"), Placement([large, large], Wishes()):
+        pass
+    assert gpu.calls["build"] == 0
+
+
+def test_with_unified_memory_the_cpus_models_count_and_the_page_cache_does_not(
+    gpu, gpu_bundle, int8_bundle, weighing, tmp_path, monkeypatch
+):
+    gpu.set(**ORIN, memory_bytes=int(1e9))
+    monkeypatch.setattr(memory, "MEMINFO", tmp_path / "meminfo")
+    memory.MEMINFO.write_text("MemTotal: 7800000 kB\nMemFree: 900000 kB\nMemAvailable: 6000000 kB\n")
+    large, on_cpu = weighing(gpu_bundle(), 1), weighing(int8_bundle, 1)
+    with Placement([large], Wishes()):
+        pass
+    with pytest.raises(OutOfMemoryError, match=r"9.13 GB.*6.14 GB.*shares with"), Placement([large, on_cpu], Wishes()):
+        pass

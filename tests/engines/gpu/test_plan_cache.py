@@ -1,0 +1,103 @@
+"""A plan is built once, and never used for anything but what it was built from and for."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from doubles.gpu import ADA
+from gpu_support import TOY_OBSERVATION, loaded_on, toy_bundle
+from taktd.engines.backends import select_backend
+from taktd.engines.backends.gpu.plan_cache import cache_folder
+from taktd.engines.bundle.store import open_bundle
+from taktd.engines.errors import BackendError, BundleError, DeviceError
+from taktd.engines.model import Model
+
+# Resize, the two adapters, the model and the integrator.
+STAGES = 5
+
+
+@pytest.fixture
+def builds(gpu, tmp_path):
+    folder = toy_bundle(tmp_path / "toy")
+
+    def start(**options):
+        gpu.calls.clear()
+        with loaded_on("tensorrt", folder, **options) as model:
+            assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[1, 1]]
+        return gpu.calls["build"]
+
+    return start
+
+
+def test_the_second_start_builds_nothing_and_builds_share_their_timings(gpu, builds):
+    assert builds() == STAGES
+    assert gpu.calls["builds with earlier timings"] == STAGES - 1
+    assert builds() == 0
+
+
+@pytest.mark.parametrize("change", [{"tensorrt": "10.3.0"}, {"name": ADA["name"]}, {"capability": [8, 9]}])
+def test_f6_another_gpu_or_tensorrt_gets_plans_of_its_own(gpu, builds, change):
+    original = {key: gpu[key] for key in change}
+    builds()
+    gpu.set(**change)
+    assert (builds(), gpu.calls["deserialize"]) == (STAGES, STAGES)
+    gpu.set(**original)
+    assert builds() == 0
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"x" + data[1:]])
+def test_a_damaged_entry_never_reaches_tensorrt(gpu, builds, damage):
+    builds()
+    for path in cache_folder().iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    assert (builds(), gpu.calls["deserialize"]) == (STAGES, STAGES)
+
+
+def test_a_whole_plan_that_tensorrt_refuses_is_built_again(gpu, builds):
+    builds()
+    gpu.set(faults={"deserialize": ("CUDA_ERROR_INVALID_VALUE", 0, 1)})
+    assert builds() == 1
+
+
+def test_a_write_that_fails_leaves_no_entry(builds, monkeypatch, caplog):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert builds() == STAGES
+    assert list(cache_folder().iterdir()) == []
+    assert "No space left on device. Set TAKTD_CACHE_DIR" in caplog.text
+    with pytest.raises(BackendError, match="No space left"):
+        builds(must_keep_plans=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "phrase"), [("parse", BundleError, "an injected fault"), ("build", DeviceError, "could not build")]
+)
+def test_a_failed_build_gives_tensorrts_reason(gpu, builds, call, kind, phrase):
+    gpu.set(faults={call: ("CUDA_ERROR_INVALID_VALUE", 1, 1)})
+    with pytest.raises(kind, match=phrase):
+        builds()
+    assert builds() == STAGES - 1
+
+
+def test_progress_is_shown_and_an_interrupt_ends_the_build(gpu, tmp_path):
+    steps = []
+
+    def progress(step):
+        steps.append(step)
+        if len(steps) == 2:
+            raise KeyboardInterrupt
+
+    with closing(select_backend("tensorrt")) as backend, pytest.raises(KeyboardInterrupt):
+        Model.load(open_bundle(toy_bundle(tmp_path / "toy")), backend, progress)
+    assert steps[1] == "Building resize: Computing profile costs, 1 of 2"
+    assert not cache_folder().exists()
+
+
+def test_the_cache_is_where_systemd_or_the_user_says(monkeypatch):
+    for name, expected in (("XDG_CACHE_HOME", "/x/taktd"), ("CACHE_DIRECTORY", "/x"), ("TAKTD_CACHE_DIR", "/x")):
+        for other in ("XDG_CACHE_HOME", "CACHE_DIRECTORY", "TAKTD_CACHE_DIR"):
+            monkeypatch.setenv(other, "/x" if other == name else "")
+        assert str(cache_folder()) == expected
