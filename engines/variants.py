@@ -115,5 +115,6 @@ class VariantMaker:
             raise CheckpointError(
                 f"{refusal}: {'; '.join(report.failures)}. Calibrate on your robot's data with --calibration, use a "
                 "higher --precision, or accept more with --tolerance."
+                + (" --for cpu leaves the GPU out." if target == "gpu" and self.precision in CPU_PRECISIONS else "")
             )
         return report

@@ -25,6 +25,12 @@ _FP4_MAX, _FP8_MAX = 6, 448
 
 
 def emulate(graph: Graph) -> None:
+    for node in graph.ir:
+        if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            raise BundleError(
+                f"cannot emulate the {node.op_type} node {node.name!r}. Export the model with fixed shapes, a batch of "
+                "one and no loops, which a CUDA graph needs too."
+            )
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(graph.model)
     graph.ir.sort()
     infer_types(graph)

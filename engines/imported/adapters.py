@@ -29,6 +29,8 @@ def inputs_graph(description: Description, model: ModelFile, spec: PolicySpec) -
             x = graph.op("Where", present, instruction.token_ids(graph, spec), ints(tensor.pad_id))
         elif isinstance(tensor, kinds.TokenMask):
             x = graph.op("Cast", present, to=ir.DataType.FLOAT)
+        elif isinstance(tensor, kinds.Constant):
+            x = graph.constant(np.full(tensor.shape, tensor.value, np.float32))
         else:
             x = graph.input("noisy_actions", [1, *spec.noise_shape])
         graph.output(NAMESPACE + name, graph.reshape(x, *tensor.shape), tensor.shape, dtype)

@@ -55,6 +55,9 @@ def import_model(
             unpadded = tokenizer | {"padding": None, "truncation": None}
             (folder / TOKENIZER_NAME).write_text(json.dumps(unpadded), encoding="utf-8")
         chosen = select_cases(spec, folder, cases=cases, calibration=None, calibrates=False)
+        if cases and not chosen.answered:
+            needed = "'action'" if spec.solver.noise_law == "none" else "'action' and 'noise'"
+            raise CheckpointError(f"--cases: the first cases in {cases} lack {needed}, so they would check nothing.")
         stages, backends, notes = _write_stages(description, model, spec, folder)
 
         tensorrt = tensorrt_for(model.path) if is_plan(model.path) else None
@@ -119,16 +122,24 @@ def _write_stages(
     graph, precision = load_onnx(model.path), description.precision
     for value in (*graph.ir.inputs, *graph.ir.outputs):
         value.shape = ir.Shape(description.tensors[str(value.name)].shape)
+    if random := [
+        node for node in graph.ir.all_nodes() if node.op_type.startswith(("Random", "Bernoulli", "Multinom"))
+    ]:
+        raise CheckpointError(
+            f"{model.path} draws its own noise in {random[0].op_type}, so its answers cannot be verified. "
+            "Export it with the noise as an input."
+        )
     found = violations(graph, NEWEST)
     if found and precision not in CUDA_PRECISIONS:
         raise CheckpointError(
             f"TensorRT would refuse {model.path}: {'; '.join(found[:3])}. "
-            "Quantize it with NVIDIA Model Optimizer, which writes symmetric Q/DQ nodes."
+            "It takes symmetric Q/DQ nodes, as NVIDIA Model Optimizer writes them, and INT4 in blocks of 64 or 128."
         )
     graph.save(own)
     backends = [
         *([] if found else ["tensorrt"]),
         *(["cuda"] if precision in CUDA_PRECISIONS else []),
-        "cpu" if precision == "fp32" else EMULATION,
+        *(["cpu"] if precision == "fp32" else []),
+        EMULATION,
     ]
     return stages, backends, [f"TensorRT is left out, since it would refuse {problem}." for problem in found[:1]]

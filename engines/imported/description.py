@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from taktd.engines.bundle.manifest import Precision
 from taktd.engines.bundle.policy_spec import ActionSpace, Fit
@@ -17,7 +17,9 @@ UNKNOWN = "?"
 
 # Strict, so that true or "2" is not taken for a number.
 _Number = Annotated[float, Field(strict=True)]
-_Spread = Annotated[float, Field(strict=True, gt=0)]
+_Positive = Annotated[float, Field(strict=True, gt=0)]
+PositiveInt = Annotated[int, Field(strict=True, gt=0)]
+_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 class Tensor(Section):
@@ -27,8 +29,8 @@ class Tensor(Section):
 class Normalized(Tensor):
     """model value = (robot value − mean) / std"""
 
-    mean: _Number | list[_Number]
-    std: _Spread | list[_Spread]
+    mean: Annotated[list[_Number], _AS_LIST]
+    std: Annotated[list[_Positive], _AS_LIST]
 
 
 class Image(Normalized):
@@ -61,20 +63,27 @@ class Noise(Tensor):
     law: Literal["normal", "uniform"]
 
 
+class Constant(Tensor):
+    kind: Literal["constant"]
+    shape: list[PositiveInt]
+    value: _Number
+
+
 class Actions(Normalized):
     kind: Literal["actions"]
     size: PositiveInt
     joints: list[str] | None = None
-    fps: PositiveFloat | None = None
+    fps: _Positive | None = None
     space: ActionSpace | None = None
     execute_rows: PositiveInt | None = None
 
 
 class Unused(Tensor):
     kind: Literal["unused"]
+    shape: list[PositiveInt]
 
 
-Input = Image | State | TokenIds | TokenMask | Noise
+Input = Image | State | TokenIds | TokenMask | Noise | Constant
 Kind = TypeVar("Kind", bound=Tensor)
 
 

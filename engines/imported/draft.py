@@ -43,7 +43,8 @@ def _draft(model: ModelFile, destination: Path) -> str:
             ("precision", model.precision or UNKNOWN, "fp32, fp16, int8, fp8, int4 or nvfp4"),
         ],
     )
-    actions = next((name for name in model.outputs if "action" in name.lower()), next(iter(model.outputs)))
+    # Where several outputs could be the actions, a guess might drive the arm with the wrong one.
+    likely = [name for name in model.outputs if "action" in name.lower()] or list(model.outputs)
     for side, tensors in (("inputs", model.inputs), ("outputs", model.outputs)):
         for name, declared in tensors.items():
             # One request is a batch of one.
@@ -51,7 +52,9 @@ def _draft(model: ModelFile, destination: Path) -> str:
             if side == "inputs":
                 fields = _input(name, shape, model.dtypes[name])
             else:
-                fields = _actions(shape) if name == actions else [("kind", "unused", "or actions")]
+                fields = _actions(shape) if name in likely else [("kind", "unused", "or actions")]
+                if name in likely and len(likely) > 1:
+                    fields[0] = ("kind", UNKNOWN, "actions for one output; unused for the others, with only a shape")
             sizes = ("shape", [size or UNKNOWN for size in shape], str(model.dtypes[name]))
             lines += ["", f"[{side}.{_literal(name)}]", *map(_line, [fields[0], sizes, *fields[1:]])]
     return "\n".join(lines) + "\n"
@@ -63,7 +66,7 @@ def _input(name: str, shape: Shape, dtype: np.dtype[Any]) -> list[_Line]:
         return _image(name, shape, dtype)
     if "mask" in words:
         return [("kind", "token_mask", "1 for the instruction's tokens, 0 for the padding after them")]
-    if dtype.kind == "i":
+    if dtype.kind == "i" and shape:
         return [
             ("kind", "token_ids", ""),
             ("name", "task", "what the robot sends the instruction as"),
@@ -80,7 +83,7 @@ def _input(name: str, shape: Shape, dtype: np.dtype[Any]) -> list[_Line]:
             ("size", shape[-1] or UNKNOWN, "the robot's joints; any further values are zeros"),
             *_SCALING,
         ]
-    return [("kind", UNKNOWN, "image, state, token_ids, token_mask or noise")]
+    return [("kind", UNKNOWN, "image, state, token_ids, token_mask, noise, or constant with a value")]
 
 
 def _image(name: str, shape: Shape, dtype: np.dtype[Any]) -> list[_Line]:
@@ -103,8 +106,8 @@ def _actions(shape: Shape) -> list[_Line]:
         ("size", (shape[-1] if shape else None) or UNKNOWN, "the robot's joints; any further values are dropped"),
         *_SCALING,
         ("# joints", ["shoulder", "elbow"], ""),
-        ("# fps", 30, "the control rate in training"),
-        ("# space", "absolute", "or relative, or velocity"),
+        ("fps", UNKNOWN, "the control rate in training"),
+        ("space", UNKNOWN, "absolute, relative or velocity"),
     ]
 
 

@@ -92,6 +92,8 @@ def load_onnx(path: Path) -> Graph:
 def _shape(path: Path, value: Value) -> Shape:
     if value.shape is None or value.dtype is None:
         raise CheckpointError(f"{path} does not declare the type and shape of {value.name!r}. Export it again.")
+    if value.dtype == ir.DataType.BFLOAT16:
+        raise CheckpointError(f"{value.name!r} in {path} is bfloat16. Export it with float32 inputs and outputs.")
     return tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape)
 
 

@@ -11,6 +11,7 @@ from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.imported import description as kinds
 from taktd.engines.imported.description import Description, Kind
 from taktd.engines.imported.model_file import ModelFile
+from taktd.engines.verify.cases import RESERVED_KEYS
 
 TOKENIZER_NAME = "tokenizer.json"
 # By numpy's letters: float, signed, unsigned and boolean.
@@ -41,11 +42,12 @@ def image_size(image: kinds.Image) -> ImageSize:
     raise _ContradictionError(f"the shape {image.shape} is not that of {len(image.cameras)} {image.layout} RGB images")
 
 
-def per_value(tensor: kinds.Normalized, size: int) -> tuple[list[float], list[float]]:
+def per_value(tensor: kinds.Image | kinds.State | kinds.Actions, size: int) -> tuple[list[float], list[float]]:
     """The mean and the standard deviation of each of `size` values."""
-    mean, std = (value if isinstance(value, list) else [value] * size for value in (tensor.mean, tensor.std))
+    mean, std = (values * size if len(values) == 1 else values for values in (tensor.mean, tensor.std))
     if len(mean) != size or len(std) != size:
-        raise _ContradictionError(f"expected one mean and std, or {size} of each; got {len(mean)} and {len(std)}")
+        counts = f"{len(tensor.mean)} and {len(tensor.std)}"
+        raise _ContradictionError(f"the {tensor.kind} needs one mean and std, or {size} of each; got {counts}")
     return mean, std
 
 
@@ -94,8 +96,10 @@ def _fields(description: Description) -> dict[str, object]:
             raise _ContradictionError("a token_mask needs token_ids of the same length")
     sent_as = [name for image in description.of_kind(kinds.Image).values() for name in image.cameras]
     sent_as += [state.name, *([tokens.name] if tokens else [])]
-    if len(set(sent_as)) < len(sent_as):
-        raise _ContradictionError(f"each input needs a name of its own; got {listing(sent_as)}")
+    if len({*sent_as, *RESERVED_KEYS}) < len(sent_as) + len(RESERVED_KEYS):
+        raise _ContradictionError(
+            f"each input needs a name of its own, and none of {listing(RESERVED_KEYS)}; got {listing(sent_as)}"
+        )
     return _images(description) | {
         "state": _joints(state, None) | {"name": state.name},
         "instruction": tokens
@@ -124,7 +128,8 @@ def _images(description: Description) -> dict[str, object]:
     if len({(image_size(image), image.resize) for image in images}) != 1:
         raise _ContradictionError("expected one or more inputs of the kind image, all with one size and one resize")
     for image in images:
-        per_value(image, 3)
+        if max(map(max, per_value(image, 3))) > 1:
+            raise _ContradictionError("an image's mean and std are for levels from 0 to 1; divide yours by 255")
     size, fit = image_size(images[0]), images[0].resize
     # A model that stretches or pads says nothing of the size of the frames that it was trained on.
     camera = {"required": True, "trained_size": size if fit == "exact" else None, "scaling": Scaling.identity(3)}

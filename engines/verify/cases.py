@@ -5,16 +5,18 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import AnswerSource, StoredCase
+from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError
 
 MAX_CASE_BYTES = 512 * 2**20
+RESERVED_KEYS = ("noise", "action", "value_cache")
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,19 @@ def case_files(folder: Path) -> list[Path]:
 
 def read_case(path: Path) -> Case:
     arrays = _read_arrays(path)
-    noise, actions, latents = (arrays.pop(key, None) for key in ("noise", "action", "value_cache"))
+    noise, actions, latents = (arrays.pop(key, None) for key in RESERVED_KEYS)
     for key, answer in (("action", actions), ("value_cache", latents)):
         if answer is not None and not (answer.dtype.kind == "f" and np.isfinite(answer).all()):
             raise CaseError(f"{path}: {key!r} must hold finite floating-point numbers")
     return Case(str(path), {key: _text_or_array(value) for key, value in arrays.items()}, noise, actions, latents)
+
+
+def read_case_for(spec: PolicySpec, path: Path) -> Case:
+    """A model that takes no noise has answers without any."""
+    case = read_case(path)
+    if case.noise is None and spec.solver.noise_law == "none":
+        return replace(case, noise=np.zeros(spec.noise_shape, np.float32))
+    return case
 
 
 def write_case(path: Path, case: Case) -> None:

@@ -11,7 +11,7 @@ from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BundleError
 from taktd.engines.model import Model
 from taktd.engines.progress import Progress, announced, quiet
-from taktd.engines.verify.cases import Case, case_files, read_case
+from taktd.engines.verify.cases import Case, case_files, read_case_for
 from taktd.engines.verify.compare import Report, completed_by
 
 
@@ -34,7 +34,7 @@ def verify_bundle(
 
     def answered_cases() -> Iterator[Case]:
         for index, path in enumerate(announced(paths, "Verifying", progress)):
-            case = read_case(path)
+            case = read_case_for(bundle.manifest.policy, path)
             if case.is_answered:
                 sources.add("cases" if cases else bundle.manifest.cases[index].answers_from)
             completed = completed_by(judge.policy, case) if judge else case

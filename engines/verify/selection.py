@@ -9,7 +9,7 @@ from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError, InputError
 from taktd.engines.policy.instruction import InstructionEncoder
 from taktd.engines.policy.observation import check_numbers, check_observation
-from taktd.engines.verify.cases import Case, case_files, read_case
+from taktd.engines.verify.cases import Case, case_files, read_case_for
 from taktd.engines.verify.synthetic import synthetic_cases
 
 STORED_CASES = 3
@@ -37,7 +37,7 @@ def select_cases(
     instructions = InstructionEncoder(spec.instruction, folder)
 
     def read(paths: list[Path]) -> list[Case]:
-        return [_checked(read_case(path), spec, instructions) for path in paths]
+        return [_checked(read_case_for(spec, path), spec, instructions) for path in paths]
 
     def synthetic(count: int, seed: int) -> list[Case]:
         return list(itertools.islice(synthetic_cases(spec, instructions, seed), count))

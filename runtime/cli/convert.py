@@ -100,7 +100,9 @@ def convert(
     with progress() as announce:
         if path.suffix.lower() == ".toml" and not path.is_dir():
             if precision or only_for or calibration or hints != Hints():
-                raise CheckpointError(f"{source} says it all: only --cases, --tolerance and --force go with it.")
+                raise CheckpointError(
+                    f"only --cases, --tolerance and --force go here. Set fps, space, joints and names in {source}."
+                )
             limits = _tolerance(read_description(path).precision, changes)
             written, report = import_model(
                 path, bundle, cases=cases, tolerance=limits, replace=force, progress=announce

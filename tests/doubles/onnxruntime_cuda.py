@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA provider. Sessions for the CPU stay the real ones."""
 
 import functools
+from types import SimpleNamespace
 
 from onnxruntime import InferenceSession as RealSession
 
@@ -55,6 +56,9 @@ class InferenceSession(Strict):
 
     def get_inputs(self):
         return self._session.get_inputs()
+
+    def get_input_memory_infos(self):
+        return [SimpleNamespace(name="Cpu" if GPU.fault("placement") else "Cuda") for _ in self.get_inputs()]
 
     def get_outputs(self):
         return self._session.get_outputs()

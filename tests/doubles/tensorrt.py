@@ -1,7 +1,9 @@
 """tensorrt, as far as 10.3 and 11 agree. A failure is False or None, with its cause in the logger."""
 
+import contextlib
 import enum
 import json
+import signal
 import weakref
 
 import numpy as np
@@ -216,7 +218,10 @@ class Builder(_Reporting):
     def _report_progress(self, monitor):
         if monitor is None:
             return True
-        monitor.phase_start("Computing profile costs", None, 2)
+        with contextlib.suppress(BaseException):  # As the real bindings do with whatever a callback raises.
+            if number := GPU.fault("signal"):
+                signal.raise_signal(number)
+            monitor.phase_start("Computing profile costs", None, 2)
         goes_on = all(monitor.step_complete("Computing profile costs", step) is True for step in range(2))
         monitor.phase_finish("Computing profile costs")
         return goes_on

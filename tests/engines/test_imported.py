@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from doubles.gpu import ADA, ORIN
 from gpu_support import TOY_MANIFEST, TOY_OBSERVATION, loaded_on, save_onnx, toy_onnx
 from support import STATE, TOP, WRIST, load
+from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.backends.gpu.plan_cache import cache_folder, read_entry
 from taktd.engines.errors import BackendError, BundleError, CheckpointError, FormatError, InputError
@@ -21,6 +22,7 @@ from taktd.engines.imported.bundle import import_model
 from taktd.engines.imported.draft import write_draft
 from taktd.engines.model import Model
 from taktd.engines.policy.guidance import Prefix
+from taktd.engines.verify.run import verify_bundle
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.4])
 ANSWERS = {
@@ -29,7 +31,7 @@ ANSWERS = {
     "inputs.input_ids": {"shape": [1, 4], "tokenizer": "words.json", "pad_id": 3},
     "inputs.attention_mask": {"shape": [1, 4]},
     "inputs.noise": {"law": "uniform"},
-    "outputs.actions": {"size": 3, "mean": 10, "std": [1, 2, 4]},
+    "outputs.actions": {"size": 3, "mean": 10, "std": [1, 2, 4], "fps": 30, "space": "absolute"},
 }
 
 
@@ -132,11 +134,42 @@ def test_cases_catch_a_manifest_that_differs_from_training(exported, tmp_path):
     assert not (tmp_path / "wrong").exists()
 
 
+def test_a_model_without_noise_is_held_to_cases_without_noise(tmp_path):
+    manifest, cases = toy_onnx(tmp_path).with_suffix(".toml"), tmp_path / "cases"
+    cases.mkdir()
+    np.savez(cases / "0.npz", **TOY_OBSERVATION, action=np.ones((1, 2)))
+    bundle, _ = import_model(manifest, tmp_path / "bundle", cases=cases)
+    np.savez(cases / "0.npz", **TOY_OBSERVATION, action=np.full((1, 2), 6.0))
+    assert verify_bundle(bundle.folder, CpuBackend(), cases).report.action_max_sigma == 5
+    with pytest.raises(CheckpointError, match="does not give the answers"):
+        import_model(manifest, tmp_path / "wrong", cases=cases)
+    np.savez(cases / "0.npz", **TOY_OBSERVATION, actions=np.ones((1, 2)))
+    with pytest.raises(CheckpointError, match="lack 'action'"):
+        import_model(manifest, tmp_path / "wrong", cases=cases)
+
+
+def test_the_draft_does_not_guess_between_outputs_and_scalars_have_a_place(tmp_path):
+    nodes = [node("Mul", ["state", "gain"], ["action_mean"]), node("ReduceSum", ["state"], ["action_sum"], keepdims=0)]
+    shapes = {"image": [1, 3, 4, 4], "state": [1, 32], "gain": []}, {"action_sum": [], "action_mean": [1, 32]}
+    sides = [{name: (TensorProto.FLOAT, shape) for name, shape in side.items()} for side in shapes]
+    write_draft(save_onnx(tmp_path / "toy.onnx", nodes, *sides), manifest := tmp_path / "toy.toml")
+    assert manifest.read_text().count('kind = "?"') == 3
+    extra = '[inputs.gain]\nkind = "constant"\nshape = []\nvalue = 3\n[outputs.action_sum]\nkind = "unused"\nshape = []'
+    manifest.write_text(TOY_MANIFEST.replace("outputs.actions", "outputs.action_mean") + extra)
+    policy = load(import_model(manifest, tmp_path / "bundle")[0]).policy
+    assert policy.predict(TOY_OBSERVATION).actions.tolist() == [[3, 3]]
+
+    nodes[0] = node("RandomNormalLike", ["state"], ["action_mean"])
+    save_onnx(tmp_path / "toy.onnx", nodes, *sides)
+    with pytest.raises(CheckpointError, match="draws its own noise"):
+        import_model(manifest, tmp_path / "random")
+
+
 def test_bytes_in_channels_last_order_reach_the_model_unchanged(tmp_path):
     nodes = [node("Cast", ["frame"], ["levels"], to=TensorProto.FLOAT), node("Reshape", ["levels", "rows"], ["out"])]
     inputs = {"frame": (TensorProto.UINT8, [1, 16, 16, 3]), "joints": (TensorProto.FLOAT16, [1, 2])}
     model = save_onnx(tmp_path / "m.onnx", nodes, inputs, {"out": (TensorProto.FLOAT, [256, 3])}, {"rows": [256, 3]})
-    raw = {"mean": 0, "std": 1}
+    raw = {"mean": 0, "std": 1, "fps": 30, "space": "absolute"}
     manifest = filled_in(model, {"inputs.frame": {"resize": "exact"}, "inputs.joints": raw, "outputs.out": raw})
     frame = (np.arange(768) % 256).astype(np.uint8).reshape(16, 16, 3)
     policy = load(import_model(manifest, tmp_path / "bundle")[0]).policy
@@ -173,6 +206,9 @@ def test_a_manifest_saved_another_way_gives_the_same_bundle(tmp_path, encoding, 
         ('state"\nsize = 2', 'state"\nsize = 33', "more than its shape"),
         ("32]\nsize = 2", '32]\nsize = 2\njoints = ["a"]', "names has 1 entries, expected 2"),
         ("32]\nsize = 2", "32]\nsize = 2\nexecute_rows = 2", "more than the chunk's 1 rows"),
+        ("32]\nsize = 2", "32]\nsize = 2\nfps = true", "fps: Input should be a valid number"),
+        ('"stretch"\nmean = 0', '"stretch"\nmean = [123, 116, 103]', "divide yours by 255"),
+        ('"observation.state"', '"action"', "a name of its own"),
         ("[outputs.actions]", "[outputs.actions", "not valid TOML"),
     ],
 )

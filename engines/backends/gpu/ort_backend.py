@@ -77,6 +77,15 @@ class _Engine:
             graphs.failure = str(cause)
         self.inputs, self.outputs = shapes_of(self.session.get_inputs()), shapes_of(self.session.get_outputs())
         declared = ir.load(path).graph
+        used = {value.name for value in declared.inputs if value.uses()}
+        for name, memory in zip(self.inputs, self.session.get_input_memory_infos(), strict=True):
+            # It would copy such an input once, when it is bound, and never look at a request's values.
+            if name in used and memory.name != "Cuda":
+                self.close()
+                raise BundleError(
+                    f"ONNX Runtime {onnxruntime.__version__} has no CUDA kernel for what reads {name!r} in {path}. "
+                    "Export it with opset 20, or use another --backend."
+                )
         values = (*declared.inputs, *declared.outputs)
         self.dtypes = {str(value.name): value.dtype.numpy() for value in values if value.dtype is not None}
 
@@ -159,11 +168,12 @@ def _session(path: Path, settings: dict[str, str]) -> Any:
 
 
 def _try_the_provider() -> None:
-    """A provider may load and still have no kernels for this GPU."""
+    """A provider may load and still lack kernels for this GPU, or cuDNN, which only a convolution asks for."""
     with contextlib.redirect_stdout(io.StringIO()):  # It prints the libraries that it misses, and raises nothing.
         onnxruntime.preload_dlls()
-    graph, ones = Graph.new("trial", portable=True), np.ones((2, 2), np.float32)
-    graph.output("y", graph.op("Relu", graph.op("MatMul", graph.input("x", [2, 2]), ones)), [2, 2])
+    graph, ones = Graph.new("trial", portable=True), np.ones((1, 1, 2, 2), np.float32)
+    product = graph.op("MatMul", graph.input("x", ones.shape), ones[0, 0])
+    graph.output("y", graph.op("Conv", graph.op("Relu", product), ones), [1, 1, 1, 1])
     with tempfile.TemporaryDirectory(prefix="taktd-") as scratch:
         graph.save(Path(scratch, "trial.onnx"))
         session = _session(Path(scratch, "trial.onnx"), {})

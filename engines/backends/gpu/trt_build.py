@@ -2,7 +2,11 @@
 
 import logging
 import platform
+import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +53,28 @@ class _Monitor(trt.IProgressMonitor):  # type: ignore[misc]
     def phase_finish(self, phase_name: str) -> None:
         self._steps.pop(phase_name, None)
 
+    @contextmanager
+    def holding_interruptions(self) -> Iterator[None]:
+        """A signal's handler runs in whichever callback comes next, so what it raises is kept until the build ends."""
+
+        def handle(number: int, frame: Any) -> None:
+            try:
+                handlers[number](number, frame)
+            except BaseException as error:
+                self.interruption = error
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        handlers: dict[int, Any] = {number: found for number in numbers if callable(found := signal.getsignal(number))}
+        for number in handlers:
+            signal.signal(number, handle)
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            if self.interruption is not None:
+                raise self.interruption
+
 
 class PlanStore:
     def __init__(self, gpu: Gpu, must_keep: bool) -> None:
@@ -63,7 +89,9 @@ class PlanStore:
         plan = None if rebuild else plan_cache.read_entry(path)
         if plan is None:
             progress(f"Building the {name} engine with TensorRT {trt.__version__}; this happens once")
-            plan = self._build(graph, _Monitor(name, progress))
+            monitor = _Monitor(name, progress)
+            with monitor.holding_interruptions():
+                plan = self._build(graph, monitor)
             self._keep(path, plan)
         return plan
 
@@ -86,8 +114,6 @@ class PlanStore:
         _add_shape_ranges(builder, network, config)
         timings = self._attach_timings(config)
         plan = builder.build_serialized_network(network, config)
-        if monitor.interruption is not None:
-            raise monitor.interruption
         LOGGER.checked(plan, f"build {graph}")
         self._keep(self._timings, memoryview(LOGGER.checked(timings.serialize(), "save its timings")))
         return memoryview(plan)

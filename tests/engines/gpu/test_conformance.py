@@ -141,9 +141,7 @@ def test_two_models_take_turns_in_a_worker_thread(running, gpu_bundle):
         worker.submit(work).result()
 
 
-def test_f6_a_retrained_model_gives_its_own_results(running, name, tmp_path):
-    if name == "emulation":
-        pytest.skip("float32 needs no emulation")
+def test_f6_a_retrained_model_gives_its_own_results(running, tmp_path):
     first = shutil.copytree(toy_bundle(tmp_path), tmp_path / "first")
     with running(tmp_path / "bundle") as model:
         assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[1, 1]]

@@ -6,7 +6,7 @@ import pytest
 from doubles.gpu import ORIN
 from gpu_support import GPU_BACKENDS, loaded_on
 from support import TOP, assert_lerobots_actions
-from taktd.engines.errors import BackendError, DeviceError, DeviceLostError, InputError, OutOfMemoryError
+from taktd.engines.errors import BackendError, BundleError, DeviceError, DeviceLostError, InputError, OutOfMemoryError
 
 OUT_OF_RESOURCES = "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"
 
@@ -101,4 +101,13 @@ def test_a_frame_beyond_the_engines_range_is_refused(gpu, gpu_bundle, observatio
 def test_a_device_that_cannot_be_opened_is_given_back(gpu, gpu_bundle, name):
     gpu.set(faults={"stream": ("CUDA_ERROR_OUT_OF_MEMORY", 0, 1)})
     with pytest.raises(BackendError, match="cannot open"), loaded_on(name, gpu_bundle()):
+        pass
+
+
+def test_an_input_that_onnx_runtime_would_freeze_on_the_cpu_is_refused(gpu, gpu_bundle):
+    gpu.set(faults={"placement": ("any", 0, 1)})
+    with (
+        pytest.raises(BundleError, match="no CUDA kernel for what reads 'frame_pixels'"),
+        loaded_on("cuda", gpu_bundle()),
+    ):
         pass

@@ -1,6 +1,7 @@
 """A plan is built once, and never used for anything but what it was built from and for."""
 
 import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -94,6 +95,13 @@ def test_progress_is_shown_and_an_interrupt_ends_the_build(gpu, tmp_path):
         Model.load(open_bundle(toy_bundle(tmp_path / "toy")), backend, progress)
     assert steps[1] == "Building resize: Computing profile costs, 1 of 2"
     assert not cache_folder().exists()
+
+
+def test_ctrl_c_inside_tensorrts_callback_ends_the_build(gpu, builds):
+    gpu.set(faults={"signal": (signal.SIGINT, 0, 1)})
+    with pytest.raises(KeyboardInterrupt):
+        builds()
+    assert (gpu.calls["build"], signal.getsignal(signal.SIGINT)) == (1, signal.default_int_handler)
 
 
 def test_the_cache_is_where_systemd_or_the_user_says(monkeypatch):
