@@ -8,6 +8,7 @@ from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.control.record import RunReport
 from taktd.robots.control.verdict import Verdict
 from taktd.robots.errors import ModelError, ProtocolError, RequestError, TaktdError, UnavailableError
+from taktd.robots.status import RobotStatus
 
 __all__ = [
     "Chunk",
@@ -19,6 +20,7 @@ __all__ = [
     "ModelError",
     "ProtocolError",
     "RequestError",
+    "RobotStatus",
     "RunReport",
     "TaktdError",
     "Timing",

@@ -16,6 +16,7 @@ from taktd.robots.chunk import Chunk, Timing
 from taktd.robots.connection import Connection
 from taktd.robots.errors import failure
 from taktd.robots.observations import as_value, as_values
+from taktd.robots.status import RobotStatus
 from taktd.robots.wire import DEFAULT_ENDPOINT, Message, Value, shown
 
 _log = logging.getLogger("taktd.client")
@@ -56,6 +57,7 @@ class Client:
         noise: object = None,
         prefix: object = None,
         delay_rows: int = 0,
+        robot: RobotStatus | None = None,
         timeout_s: float | None = None,
     ) -> Chunk:
         """Get an action chunk. While the daemon is starting, this waits for it, up to the time-out.
@@ -63,6 +65,7 @@ class Client:
         Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
         `model` may be left out if the daemon serves one. Without `noise`, the daemon draws it.
         The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives.
+        `robot` is for the daemon's health and energy accounts; a Controller sends it.
         """
         started_s = time.monotonic()
         request = self._prediction_request(observation, model, noise=noise, prefix=prefix)
@@ -70,6 +73,9 @@ class Client:
             raise failure("invalid_argument", f"delay_rows: expected an integer from 0 up, got {shown(delay_rows)}")
         if prefix is not None:
             request.header["delay_rows"] = int(delay_rows)
+        if robot is not None:
+            entry = vars(robot) if isinstance(robot, RobotStatus) else robot
+            request.header["robot"] = vars(RobotStatus.read(entry, "invalid_argument"))
         with self._turn(timeout_s) as deadline_s:
             encoding_s = time.monotonic() - started_s
             self._await_ready(deadline_s)
@@ -100,6 +106,11 @@ class Client:
         """What `taktd health --json` prints. The daemon answers even during an inference."""
         with self._turn(timeout_s) as deadline_s:
             return self._ask("health", deadline_s)
+
+    def energy(self, *, timeout_s: float | None = None) -> dict[str, Any]:
+        """What `taktd energy report --json` prints."""
+        with self._turn(timeout_s) as deadline_s:
+            return self._ask("energy", deadline_s)
 
     @property
     def connected(self) -> bool:

@@ -1,12 +1,13 @@
 """Latency of a daemon's model, measured through the real client."""
 
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from taktd.robots import Chunk, Client
+from taktd.robots import Chunk, Client, RobotStatus
 from taktd.robots.observations import made_up_observation
 from taktd.telemetry.latency import percentiles_ms
 
@@ -15,9 +16,15 @@ _TOTALS = ("round_trip_ms", "transfer_ms", "queue_ms", "decode_ms", "engine_ms")
 
 def bench(client: Client, model: str | None, task: str, requests: int, warmup: int) -> dict[str, Any]:
     """One request at a time, back to back."""
-    description = client.describe_model(model)
+    from taktd.runtime.metering import await_idle_power, settled_energy
+
+    description, robot = client.describe_model(model), RobotStatus(f"bench {secrets.token_hex(3)}")
     observation = made_up_observation(description["inputs"], task)
-    chunks = [client.predict(observation, model=model) for _ in range(warmup + requests)][warmup:]
+    await_idle_power(client, description)
+    for _ in range(warmup):
+        client.predict(observation, model=model)
+    chunks = [client.predict(observation, model=model, robot=robot) for _ in range(requests)]
+    (energy,) = settled_energy(client, [(description, robot.name)])
     health = client.health()
     return {
         "model": description["name"],
@@ -25,6 +32,7 @@ def bench(client: Client, model: str | None, task: str, requests: int, warmup: i
         "cuda_graphs": next(entry for entry in health["models"] if entry["name"] == description["name"])["cuda_graphs"],
         "frames": [list(value.shape) for value in observation.values() if np.ndim(value) == 3],
         **summarize(chunks),
+        "energy": energy,
         **health["memory"],
     }
 

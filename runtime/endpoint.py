@@ -44,6 +44,17 @@ def bind(listener: "zmq.Socket[Any]", endpoint: str, *, insecure: bool) -> str:
     return listener.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
+def metrics_address(address: str, *, insecure: bool) -> tuple[str, int]:
+    """From PORT or HOST:PORT."""
+    host, _, port = address.rpartition(":")
+    host = host or "127.0.0.1"
+    if not (port.isdecimal() and int(port) < 2**16) or "/" in host:
+        raise StartupError(f"--metrics: expected a port, or an address such as 127.0.0.1:9464; got {address!r}")
+    if not is_local(f"tcp://{host}:{port}") and not insecure:
+        raise StartupError(f"--metrics: {address} can be reached from other machines. Add --insecure, or use loopback.")
+    return host.strip("[]"), int(port)
+
+
 def _check_path_is_free(path: Path) -> None:
     """ZeroMQ deletes whatever is at the path, be it a file or another daemon's socket."""
     if not path.exists():

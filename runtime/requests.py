@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from taktd.engines.arrays import Array
 from taktd.engines.policy.guidance import Prefix
 from taktd.robots.errors import failure
+from taktd.robots.status import RobotStatus
 from taktd.robots.wire import Jpeg, Message, Value, shown
 
 MAX_OBSERVATION_ENTRIES = 256
 
-_FIELDS = ("id", "op", "model", "observation", "noise", "prefix", "delay_rows", "budget_ms")
+_FIELDS = ("id", "op", "model", "observation", "noise", "prefix", "delay_rows", "budget_ms", "robot")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class PredictRequest:
     prefix: Prefix | None
     budget_ms: float
     """How long the client will wait. Work that cannot even start in that time is dropped."""
+    robot: RobotStatus | None
+    peer: str
+    """Stands for the connection."""
 
 
 def request_id(message: Message) -> int:
@@ -30,7 +34,7 @@ def request_id(message: Message) -> int:
     return identifier
 
 
-def parse_predict(message: Message) -> PredictRequest:
+def parse_predict(message: Message, peer: str) -> PredictRequest:
     header = message.header
     # A field from a newer client might change the actions, so it cannot be skipped.
     if unknown := [key for key in header if key not in _FIELDS]:
@@ -54,6 +58,8 @@ def parse_predict(message: Message) -> PredictRequest:
         noise=_optional_array(message, "noise"),
         prefix=None if prefix is None else Prefix(prefix, delay_rows),
         budget_ms=math.inf if budget_ms is None else budget_ms,
+        robot=None if header.get("robot") is None else RobotStatus.read(header["robot"], "bad_message"),
+        peer=peer,
     )
 
 

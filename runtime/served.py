@@ -16,8 +16,12 @@ from taktd.engines.verify.compare import Report
 from taktd.robots.errors import ErrorCode, ModelError, TaktdError, failure
 from taktd.robots.jpeg import decode_jpegs
 from taktd.robots.wire import Message
+from taktd.runtime.diagnosis import PaceWatch, likely_cause
 from taktd.runtime.requests import PredictRequest
+from taktd.runtime.roster import Roster
 from taktd.telemetry.latency import percentiles_ms
+from taktd.telemetry.ledger import Key
+from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
 _LATENCY_WINDOW = 1000
@@ -29,11 +33,15 @@ _CODES: dict[type[Exception], ErrorCode] = {
     DeviceError: "device_error",
     InferenceError: "inference_failed",
 }
+_DROPS = ("expired", "busy", "shutting_down")
+_LOADING: Key = ("(loading)",)
 _IN_HEALTH = ("name", "kind", "family", "backend", "device", "precision", "emulated", "fingerprint")
 
 
 class ServedModel:
-    def __init__(self, name: str, choice: Choice) -> None:
+    def __init__(self, name: str, choice: Choice, monitor: Monitor, roster: Roster) -> None:
+        self._monitor, self._roster, self._pace = monitor, roster, PaceWatch(lambda: monitor.conditions)
+        self._misses: Counter[str] = Counter()
         self.name = name
         self._choice, self._bundle = choice, choice.bundle
         self.description = {"name": name} | choice.summary | describe(choice.bundle)
@@ -46,6 +54,10 @@ class ServedModel:
         self._fault: str | None = None
 
     def load(self) -> None:
+        with self._monitor.busy(_LOADING):
+            self._load()
+
+    def _load(self) -> None:
         _log.info("%s: loading %s as %s", self.name, self._bundle.folder, self._choice)
         self._files = MappedFiles(self._bundle)
         model = Model.load(self._bundle, self._choice.backend, partial(_log.info, "%s: %s", self.name))
@@ -91,6 +103,13 @@ class ServedModel:
     def health(self) -> dict[str, Any]:
         with self._lock:
             answered, errors, engine_ms, fault = self._answered, dict(self._errors), list(self._engine_ms), self._fault
+            misses = dict(self._misses)
+        causes = [f"{self.name} failed its last inference: {fault}"] if fault else []
+        if slow := self._pace.slowdown(time.monotonic()):
+            cause = likely_cause(self._monitor.conditions, slow.conditions_then)
+            causes.append(
+                f"{self.name} takes {slow.now_ms:.0f} ms, against {slow.best_ms:.0f} ms before. Likely cause: {cause}"
+            )
         verification = None
         if report := self._verification:
             figures = ("passed", "action_max_sigma", "action_rms_sigma", "latent_drift")
@@ -99,33 +118,55 @@ class ServedModel:
         return {key: self.description[key] for key in _IN_HEALTH} | {
             "backend_reason": self._choice.reason,
             "cuda_graphs": self._cuda_graphs(),
-            "status": "starting" if self._model is None else "degraded" if fault else "ok",
+            "status": "starting" if self._model is None else "degraded" if causes else "ok",
+            "causes": causes,
             "fault": fault,
             "verification": verification,
             "answered": answered,
             "errors": errors,
+            "drops": {code: errors[code] for code in _DROPS if code in errors},
+            "deadline_misses": misses,
             "engine_ms": percentiles_ms(engine_ms),
         }
 
     def _cuda_graphs(self) -> str | None:
         return self._model.policy.runner.cuda_graphs if self._model else None
 
-    def _predict(self, request: PredictRequest, received_s: float) -> Message:
-        assert self._model is not None
-        started_s = time.perf_counter()
-        queue_ms = 1e3 * (started_s - received_s)
-        if queue_ms > request.budget_ms:
-            raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
-        observation = decode_jpegs(request.observation)
-        decoded_s = time.perf_counter()
-        self._files.check_unchanged()
-        prediction = self._model.policy.predict(observation, request.noise, request.prefix, with_latents=False)
-        self._files.check_unchanged()
-        engine_ms = 1e3 * (time.perf_counter() - decoded_s)
+    def _account_of(self, request: PredictRequest) -> Key:
+        if (robot := request.robot) is None:
+            return (self.name,)
+        return (self.name, robot.name) if robot.episode is None else (self.name, robot.name, str(robot.episode))
+
+    def _note_answer(self, request: PredictRequest, engine_ms: float, queue_ms: float, took_ms: float) -> None:
+        self._roster.note_answer(request.robot, took_ms, time.monotonic())
+        margin_ms = request.robot.margin_ms if request.robot else None
+        deadline_ms = request.budget_ms if margin_ms is None else min(margin_ms, request.budget_ms)
         with self._lock:
             self._answered += 1
             self._engine_ms.append(engine_ms)
             self._fault = None
+            if took_ms > deadline_ms:
+                self._misses["engine" if took_ms - queue_ms > deadline_ms else "queue"] += 1
+
+    def _predict(self, request: PredictRequest, received_s: float) -> Message:
+        assert self._model is not None
+        started_s = time.perf_counter()
+        queue_ms = 1e3 * (started_s - received_s)
+        executed = self._roster.note_request(request.robot, request.peer, self.name, time.monotonic() - queue_ms / 1e3)
+        if queue_ms > request.budget_ms:
+            raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
+        with self._monitor.busy(self._account_of(request)) as span:
+            span.actions = executed
+            observation = decode_jpegs(request.observation)
+            decoded_s = time.perf_counter()
+            self._files.check_unchanged()
+            prediction = self._model.policy.predict(observation, request.noise, request.prefix, with_latents=False)
+            self._files.check_unchanged()
+            span.chunks = 1
+        engine_ms = 1e3 * (time.perf_counter() - decoded_s)
+        shapes = tuple(getattr(value, "shape", None) for value in observation.values())
+        self._pace.add(shapes, engine_ms, span.end_s)
+        self._note_answer(request, engine_ms, queue_ms, 1e3 * (time.perf_counter() - received_s))
         reply = Message()
         reply.header = {
             "model": self.name,

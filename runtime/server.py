@@ -14,9 +14,12 @@ import zmq
 from taktd.engines.backends.placement import Placement
 from taktd.robots.wire import MAX_MESSAGE_BYTES, Buffer
 from taktd.runtime import endpoint
+from taktd.runtime.health import Health
+from taktd.runtime.roster import Roster
 from taktd.runtime.served import ServedModel
 from taktd.runtime.service import Service
 from taktd.runtime.worker import Worker
+from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
 
@@ -27,7 +30,16 @@ _UNREAD_REQUESTS = 8
 
 
 class Server:
-    def __init__(self, models: Sequence[ServedModel], devices: Placement, bind: str, *, insecure: bool = False) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        names: Sequence[str],
+        monitor: Monitor,
+        bind: str,
+        *,
+        insecure: bool,
+        warnings: Sequence[str],
+    ) -> None:
         self._context: zmq.Context[Any] = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
         self._router.linger = _LAST_REPLIES_MS
@@ -39,17 +51,19 @@ class Server:
         except BaseException:
             self._context.destroy()
             raise
-        warnings = (
-            [] if endpoint.is_local(bind) else [f"{self.endpoint} is open to the network, without authentication"]
-        )
+        if not endpoint.is_local(bind):
+            warnings = [*warnings, f"{self.endpoint} is open to the network, without authentication"]
         for warning in warnings:
             _log.warning("%s", warning)
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._outbox: deque[list[Buffer]] = deque()
         self._stop_requested = False
-        self._worker = Worker(models, devices, on_change=self._wake)
-        self._service = Service(models, self._worker, warnings)
+        roster = Roster()
+        models = [ServedModel(*named, monitor, roster) for named in zip(names, placement.choices, strict=True)]
+        self._worker = Worker(models, placement, on_change=self._wake)
+        self.health = Health(models, self._worker, monitor, roster, warnings)
+        self._service = Service(models, self._worker, self.health)
 
     def run(self) -> bool:
         """Serve from the main thread until SIGINT or SIGTERM. Raises if a model cannot be loaded.
@@ -107,7 +121,7 @@ class Server:
             self._outbox.append(envelope + reply)
             self._wake()
 
-        self._service.handle(frames[1:] if delimited else frames, send)
+        self._service.handle(frames[1:] if delimited else frames, f"client {identity[-3:].hex()}", send)
 
     def _flush(self) -> None:
         while self._outbox:

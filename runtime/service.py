@@ -4,7 +4,6 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import Any
 
 import msgpack
@@ -13,10 +12,10 @@ from taktd.engines.errors import listing
 from taktd.robots import wire
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
-from taktd.runtime.requests import parse_predict, request_id
+from taktd.runtime.health import Health
+from taktd.runtime.requests import PredictRequest, parse_predict, request_id
 from taktd.runtime.served import ServedModel
 from taktd.runtime.worker import MAX_WAITING, Job, Worker
-from taktd.telemetry.memory import resident_memory
 
 _log = logging.getLogger("taktd")
 
@@ -24,15 +23,13 @@ Send = Callable[[list[Buffer]], None]
 
 
 class Service:
-    def __init__(self, models: Sequence[ServedModel], worker: Worker, warnings: Sequence[str]) -> None:
+    def __init__(self, models: Sequence[ServedModel], worker: Worker, health: Health) -> None:
         self._models = {model.name: model for model in models}
         self._worker = worker
-        self._warnings = list(warnings)
+        self._health = health
         self._instance = secrets.token_hex(8)
-        self._version = version("taktd")
-        self._started_s = time.monotonic()
 
-    def handle(self, frames: Sequence[Buffer], send: Send) -> None:
+    def handle(self, frames: Sequence[Buffer], peer: str, send: Send) -> None:
         """Calls `send` exactly once: now, or later from the worker thread."""
         received_s = time.perf_counter()
         identifier = None
@@ -45,14 +42,16 @@ class Service:
             identifier = request_id(message)
             operation = message.header.get("op")
             if operation == "predict":
-                self._submit(message, received_s, respond)
+                self._submit(parse_predict(message, peer), received_s, respond)
             elif operation == "describe":
                 respond(Message(self._describe()))
             elif operation == "health":
-                respond(Message(self._health()))
+                respond(Message(self._health.report()))
+            elif operation == "energy":
+                respond(Message(self._health.energy()))
             else:
                 raise failure(
-                    "bad_message", f"'op': expected 'predict', 'describe' or 'health', got {shown(operation)}"
+                    "bad_message", f"'op': expected 'predict', 'describe', 'health' or 'energy', got {shown(operation)}"
                 )
         except TaktdError as error:
             respond(error)
@@ -60,8 +59,9 @@ class Service:
             _log.exception("unexpected failure on a request")
             respond(failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details"))
 
-    def _submit(self, message: Message, received_s: float, respond: Callable[[Message | TaktdError], None]) -> None:
-        request = parse_predict(message)
+    def _submit(
+        self, request: PredictRequest, received_s: float, respond: Callable[[Message | TaktdError], None]
+    ) -> None:
         model = self._model_named(request.model)
         try:
             self._worker.submit(Job(model, request, received_s, respond))
@@ -87,7 +87,7 @@ class Service:
 
     def _describe(self) -> dict[str, Any]:
         return {
-            "version": self._version,
+            "version": self._health.version,
             "ready": self._worker.ready,
             "limits": {
                 "header_bytes": wire.MAX_HEADER_BYTES,
@@ -97,19 +97,4 @@ class Service:
                 "waiting_requests": MAX_WAITING,
             },
             "models": [model.description for model in self._models.values()],
-        }
-
-    def _health(self) -> dict[str, Any]:
-        ready = self._worker.ready
-        models = [model.health() for model in self._models.values()]
-        degraded = any(model["status"] == "degraded" for model in models)
-        return {
-            "status": "starting" if not ready else "degraded" if degraded else "ok",
-            "version": self._version,
-            "uptime_s": time.monotonic() - self._started_s,
-            "busy": self._worker.busy,
-            "waiting": self._worker.waiting,
-            "memory": resident_memory(),
-            "warnings": self._warnings + [text for model in self._models.values() for text in model.warnings()],
-            "models": models,
         }

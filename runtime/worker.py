@@ -86,7 +86,8 @@ class Worker:
 
     def _outcome(self, job: Job) -> Message | TaktdError:
         if self._stopping:
-            return _shutting_down()
+            job.model.count(refusal := _shutting_down())
+            return refusal
         self.busy = True
         try:
             return job.model.answer(job.request, job.received_s)

@@ -11,6 +11,8 @@ from hypothesis import settings
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Hundreds of processes are started, and each would compile taktd again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Nor a profile that this user has stored.
+os.environ["XDG_STATE_HOME"] = os.devnull
 # Tests that want a GPU, or its double, ask for it.
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

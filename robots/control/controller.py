@@ -1,7 +1,10 @@
 """Chunked control on the real clock, against a real daemon."""
 
+import itertools
 import logging
 import math
+import os
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +30,7 @@ from taktd.robots.control.watch import Watch
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.observations import made_up_observation
 from taktd.robots.profiles.profile import is_urdf_path, load_limits
+from taktd.robots.status import RobotStatus
 from taktd.robots.wire import shown
 
 _log = logging.getLogger("taktd.control")
@@ -34,6 +38,7 @@ _log = logging.getLogger("taktd.control")
 # A warm-up and three samples; a slow model gets by with fewer.
 _PROBES, _PROBING_S = 4, 2.0
 _EARLY_TICKS_TO_WARN = 10
+_NUMBERS = itertools.count(1)
 
 
 class Controller:
@@ -59,7 +64,11 @@ class Controller:
         max_age_s: float | None = 0.5,
         frozen_after_s: float | None = 0.5,
         allow_infeasible: bool = False,
+        name: str | None = None,
     ) -> None:
+        default_name = f"{socket.gethostname()[:40]}-{os.getpid()}-{next(_NUMBERS)}"
+        self.name = RobotStatus.read({"name": default_name if name is None else name}, "invalid_argument").name
+        self._episode, self._executed_before_episode = 1, 0
         check_positive("max_hold_s", max_hold_s)
         for name, seconds in (("max_age_s", max_age_s), ("frozen_after_s", frozen_after_s)):
             if seconds is not None:
@@ -128,7 +137,7 @@ class Controller:
             command = self._loop.command(now_s)
             self._log_change(command)
             if outgoing is not None:  # Last, because the thread that it wakes competes for the interpreter.
-                self._link.send(*outgoing, self._loop.binding.policy.fingerprint)
+                self._link.send(*outgoing, self._loop.binding.policy.fingerprint, self._status(command))
             return command
 
     def stop(self) -> Command | None:
@@ -141,6 +150,8 @@ class Controller:
         with self._lock:
             self._loop.reset()
             self._watch.reset()
+            if (executed := self._loop.record.executed_ticks) > self._executed_before_episode:
+                self._episode, self._executed_before_episode = self._episode + 1, executed
 
     def resume(self) -> None:
         """Release the latch. Raises, and stays latched, if the daemon's new model does not fit this robot."""
@@ -167,6 +178,12 @@ class Controller:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _status(self, command: Command) -> RobotStatus:
+        record, hz = self._loop.record, float(self.hz)
+        # This tick's action lasts one more period.
+        margin_ms = None if command.holding else 1e3 * (command.queued_ticks + 1) / hz
+        return RobotStatus(self.name, hz, margin_ms, record.executed_ticks, record.starved_ticks, self._episode)
 
     def _take_arrivals(self) -> None:
         for arrival in self._link.arrivals():

@@ -12,11 +12,12 @@ from taktd.robots.chunk import Chunk
 from taktd.robots.client import Client
 from taktd.robots.control.loop import Request
 from taktd.robots.errors import TaktdError, failure
+from taktd.robots.status import RobotStatus
 
 _CLOSING_WAIT_S = 0.2
 _CONTACT_S = 0.25
 
-_Job = tuple[Request, Mapping[str, object], str]
+_Job = tuple[Request, Mapping[str, object], str, RobotStatus]
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="taktd-link", daemon=True)
         self._thread.start()
 
-    def send(self, request: Request, observation: Mapping[str, object], fingerprint: str) -> None:
-        self._jobs.put((request, observation, fingerprint))
+    def send(self, request: Request, observation: Mapping[str, object], fingerprint: str, status: RobotStatus) -> None:
+        self._jobs.put((request, observation, fingerprint, status))
 
     def arrivals(self) -> Iterator[Arrival]:
         while self._arrivals:
@@ -57,7 +58,9 @@ class Link:
             if self._jobs.empty():  # Otherwise the loop has given this one up, and sent a newer one.
                 self._arrivals.append(self._exchange(*job))
 
-    def _exchange(self, request: Request, observation: Mapping[str, object], fingerprint: str) -> Arrival:
+    def _exchange(
+        self, request: Request, observation: Mapping[str, object], fingerprint: str, status: RobotStatus
+    ) -> Arrival:
         outcome: Chunk | TaktdError
         new_model = None
         try:
@@ -65,7 +68,7 @@ class Link:
             if not self._client.connected and not self._client.describe(timeout_s=self._contact_s)["ready"]:
                 raise failure("not_ready", "the daemon is still loading and verifying its models")
             outcome = self._client.predict(
-                observation, model=self._model, prefix=request.prefix, delay_rows=request.delay_rows
+                observation, model=self._model, prefix=request.prefix, delay_rows=request.delay_rows, robot=status
             )
             if outcome.fingerprint != fingerprint:
                 new_model = self._client.describe_model(outcome.model)

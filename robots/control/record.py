@@ -89,6 +89,14 @@ class Record:
         if command.reason is not None:
             self._held[command.reason] += 1
 
+    @property
+    def executed_ticks(self) -> int:
+        return self._ticks - self._held.total() - self.early_ticks
+
+    @property
+    def starved_ticks(self) -> int:
+        return self._held["starved"]
+
     def add_exchange(self, exchange: Exchange) -> None:
         self.exchanges.append(exchange)
         self._fates[exchange.fate] += 1
@@ -108,4 +116,4 @@ class Record:
         names = [name for name in RunReport.__annotations__ if name.endswith(("_ms", "_sigma"))]
         spreads = {name: Spread.of(self.samples[name]) for name in names}
         held, clamps, fates = dict(self._held), dict(self._clamps), dict(self._fates)
-        return RunReport(self._ticks, self._held["starved"], self.early_ticks, held, clamps, fates, **spreads)
+        return RunReport(self._ticks, self.starved_ticks, self.early_ticks, held, clamps, fates, **spreads)

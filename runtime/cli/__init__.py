@@ -11,9 +11,24 @@ import typer
 from taktd.engines.errors import DeviceLostError, EngineError
 from taktd.robots import TaktdError
 from taktd.robots.sim.graphics import SimulatorUnavailable
-from taktd.runtime.cli import bench, build, convert, demo, doctor, draft, eval, health, inspect, serve, verify
+from taktd.runtime.cli import (
+    bench,
+    build,
+    calibrate,
+    convert,
+    demo,
+    doctor,
+    draft,
+    energy,
+    eval,
+    health,
+    inspect,
+    serve,
+    verify,
+)
 from taktd.runtime.cli.output import print_error
 from taktd.runtime.errors import StartupError
+from taktd.telemetry.errors import TelemetryError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -30,6 +45,10 @@ for _command in (
 ):
     app.command()(_command)
 app.command("eval")(eval.evaluate)
+_energy = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Power, joules per action, and calibration.")
+for _subcommand in (energy.now, energy.report, calibrate.meter, calibrate.calibrate):
+    _energy.command()(_subcommand)
+app.add_typer(_energy, name="energy")
 
 
 def _show_version(wanted: bool) -> None:
@@ -55,7 +74,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="taktd")
-    except (EngineError, SimulatorUnavailable, StartupError, TaktdError) as error:
+    except (EngineError, SimulatorUnavailable, StartupError, TaktdError, TelemetryError) as error:
         print_error(str(error))
         if isinstance(error, DeviceLostError):
             # The GPU's libraries would abort, or hang, while they tidy up a context that is gone.

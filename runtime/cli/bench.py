@@ -8,7 +8,8 @@ import typer
 from taktd.robots import Client
 from taktd.robots.wire import DEFAULT_ENDPOINT
 from taktd.runtime import bench as measurement
-from taktd.runtime.cli.options import BackendName, BackendOption, ThreadsOption
+from taktd.runtime.cli.energy import provenance
+from taktd.runtime.cli.options import BackendName, BackendOption, SysfsOption, ThreadsOption
 from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table, progress
 from taktd.runtime.launch import launch_daemon
 
@@ -29,9 +30,10 @@ def bench(
     task: Annotated[str, typer.Option(help="The instruction to send.")] = "pick up the cube",
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
+    sysfs_root: SysfsOption = Path("/sys"),
     as_json: JsonFlag = False,
 ) -> None:
-    """Time requests through a daemon: percentiles, stages and peak memory."""
+    """Time requests through a daemon: percentiles, stages, peak memory and energy."""
     if bundle is not None and endpoint is not None:
         raise typer.BadParameter("give a BUNDLE or a running daemon, not both", param_hint="--endpoint")
     if bundle is None and (threads is not None or backend is not BackendName.auto):
@@ -48,6 +50,7 @@ def bench(
         settings = [
             str(folder.absolute()),
             f"--backend={backend.value}",
+            f"--sysfs-root={sysfs_root}",
             *([f"--threads={threads}"] if threads else []),
         ]
         with launch_daemon([*settings, *arguments], progress=announce) as daemon:
@@ -82,6 +85,11 @@ def _print_result(result: dict[str, Any]) -> None:
     if result["requests"] < 100:
         print_line("\nWith fewer than 100 requests, p99 is the slowest one.")
     print_line(f"The daemon's peak resident memory since it started: {megabytes(result['peak_resident_bytes'])}.")
+    if (energy := result["energy"])["j_per_chunk"] is None:
+        print_line(f"Energy: unknown; {energy['reason']}.")
+    else:
+        rough = " Under 5 s of work is too little to meter well: raise --requests." if energy["busy_s"] < 5 else ""
+        print_line(f"Energy: {energy['j_per_chunk']:.3g} J per chunk above idle ({provenance(energy)}).{rough}")
     if result["cuda_graphs"]:
         _print_gpu(result)
 

@@ -1,6 +1,5 @@
 """taktd eval"""
 
-import importlib.util
 import os
 import tempfile
 from collections.abc import Collection
@@ -12,9 +11,8 @@ import typer
 
 from taktd.robots.control.modes import DEFAULT_MODE
 from taktd.robots.sim.tasks import EPISODE_TICKS, HZ
-from taktd.runtime.cli.options import BackendName, BackendOption, EmulateFlag, Precision
+from taktd.runtime.cli.options import BackendName, BackendOption, EmulateFlag, Precision, SysfsOption, check_plot
 from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table, progress
-from taktd.runtime.errors import StartupError
 from taktd.runtime.evaluation.cells import CONTROLS, EVALUATED_MODES, FIRST_TRAINING_SEED, SCENES
 
 if TYPE_CHECKING:
@@ -47,6 +45,7 @@ def evaluate(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the table: .png, .svg or .pdf.")] = None,
     backend: BackendOption = BackendName.cpu,
     emulate: EmulateFlag = False,
+    sysfs_root: SysfsOption = Path("/sys"),
     as_json: JsonFlag = False,
 ) -> None:
     """Measure closed-loop success on the simulator. Give several values, with commas, for a sweep."""
@@ -66,9 +65,10 @@ def evaluate(
         seeds=range(seed, seed + episodes),
         backend=backend.value,
         emulate=emulate,
+        sysfs=sysfs_root,
     )
     if plot is not None:
-        _check_plot(plot)
+        check_plot(plot)
     with progress() as announce, tempfile.TemporaryDirectory(prefix="taktd-eval-") as scratch:
         for_gpu = emulate or backend is not BackendName.cpu
         built_in = [sim_policy(Precision(name).value, for_gpu, Path(scratch), announce) for name in precisions]
@@ -102,17 +102,9 @@ def _numbers(text: str, allowed: range, flag: str) -> list[int]:
     return sorted(set(map(int, parts)))
 
 
-def _check_plot(path: Path) -> None:
-    """Before the sweep, which may take an hour."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise typer.BadParameter(
-            f"expected a .png, .svg or .pdf file in a writable folder; got {path}", param_hint="--plot"
-        )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise StartupError("--plot needs matplotlib. In taktd's folder, run: pip install '.[sim]'")
-
-
 def _print_results(results: "list[Result]") -> None:
+    metered = next((result.energy for result in results if result.energy["active_j"] is not None), None)
+    in_joules = {"j_per_chunk": "J/chunk", "j_per_success": "J/success"} if metered else {}
     conditions = ["model", "precision", "scene", "control", "mode", "horizon", "delay"]
     rows = (
         [
@@ -123,10 +115,18 @@ def _print_results(results: "list[Result]") -> None:
             "{:.1%} to {:.1%}".format(*result.wilson_95),
             figure(result.mean_ticks, ".0f"),
             figure(result.seam_jump_sigma, ".2f"),
+            *(figure(result.energy[key]) for key in in_joules),
         ]
         for result in results
     )
-    print_table([*conditions, "successes", "95% interval", "ticks", "seam σ"], rows, text_columns=5)
+    print_table(
+        [*conditions, "successes", "95% interval", "ticks", "seam σ", *in_joules.values()], rows, text_columns=5
+    )
     print_line(
         f"\nSimulated. An episode has {EPISODE_TICKS} ticks at {HZ} Hz. These are not Meta-World benchmark scores."
     )
+    if metered:
+        print_line(
+            f"Joules are above idle ({metered['boundary']}, {metered['origin']}). "
+            "A sensor that covers the CPU counts the simulator too."
+        )

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -9,16 +10,19 @@ from rich.console import Console
 
 from taktd.robots import Client, TaktdError
 from taktd.robots.wire import DEFAULT_ENDPOINT
-from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table
+from taktd.runtime.cli.energy import print_power, provenance
+from taktd.runtime.cli.options import EndpointOption
+from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table, single_line
 
 # With the command's own start-up, the verdict comes within two seconds.
 _TIMEOUT_S = 1.0
 _WATCH_PERIOD_S = 1.0
+_ROBOTS_SHOWN, _RECENT_S = 6, 5
 _EXIT_CODES = {"ok": 0, "starting": 1, "degraded": 1, "down": 2}
 
 
 def health(
-    endpoint: Annotated[str, typer.Option(metavar="URL", help="The daemon's address.")] = DEFAULT_ENDPOINT,
+    endpoint: EndpointOption = DEFAULT_ENDPOINT,
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until interrupted.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -50,33 +54,72 @@ def _print_report(report: dict[str, Any]) -> None:
         return
     activity = f"busy, {report['waiting']} waiting" if report["busy"] else "idle"
     if report["status"] == "starting":
-        activity = "loading and verifying its models"
+        activity = "loading and verifying its models (its log shows how far it is)"
     print_line(
         f"{report['status']}: taktd {report['version']} at {report['endpoint']}, up {report['uptime_s']:.0f} s, "
         f"{activity}, {megabytes(report['memory']['resident_bytes'])} resident\n"
     )
-    columns = ["model", "kind", "status", "runs on", "RMS σ", "answered", "errors", "p50 ms", "p99 ms"]
-    print_table(columns, map(_model_row, report["models"]), text_columns=4)
+    columns = ["model", "status", "runs on", "RMS σ", "answered", "p50 ms", "p99 ms", "late", "dropped", "J/chunk"]
+    print_table(columns, map(_model_row, report["models"]), text_columns=3)
     for model in report["models"]:
-        if model["cuda_graphs"]:
-            print_line(
-                f"{model['name']} is on {model['device']}; CUDA graphs: {model['cuda_graphs'].partition(':')[0]}."
-            )
-    faults = [
-        f"{model['name']} failed its last inference: {model['fault']}" for model in report["models"] if model["fault"]
-    ]
-    for warning in report["warnings"] + faults:
-        print_line(f"Warning: {warning}")
+        for detail in _details(model):
+            print_line(f"{model['name']}: {detail}")
+    if robots := report["robots"]:
+        print_line()
+        columns = ["robot", "model", "Hz", "requests/s", "margin ms", "late", "starved", "J/action", "silent s"]
+        # The troubled first, and then the most recent.
+        ordered = sorted(
+            robots, key=lambda robot: (not robot["starving"], robot["silent_s"] // _RECENT_S, robot["name"])
+        )
+        print_table(columns, map(_robot_row, ordered[:_ROBOTS_SHOWN]), text_columns=2)
+        if len(robots) > _ROBOTS_SHOWN:
+            print_line(f"and {len(robots) - _ROBOTS_SHOWN} more; --json lists them all")
+    print_line()
+    print_power(report["energy"])
+    for ledger in report["energy"]["ledgers"][:1]:
+        print_line(f"Joules are above the idle {figure(ledger['idle_w'], '.1f')} W ({provenance(ledger)}).")
+        for note in ledger["notes"]:
+            print_line(f"Note: {note}")
+    for label, texts in (("Degraded", report["causes"]), ("Warning", report["warnings"])):
+        for text in texts:
+            print_line(f"{label}: {single_line(text)}")
 
 
 def _model_row(model: dict[str, Any]) -> list[str]:
     return [
         model["name"],
-        model["kind"],
         model["status"],
         f"{model['backend']} {model['precision']}" + (" emulated" if model["emulated"] else ""),
         figure(model["verification"] and model["verification"]["action_rms_sigma"], ".2g"),
         str(model["answered"]),
-        str(sum(model["errors"].values())),
         *(figure(model["engine_ms"][rank], ".1f") for rank in ("p50", "p99")),
+        *(str(sum(model[counts].values())) for counts in ("deadline_misses", "drops")),
+        figure(model["energy"]["j_per_chunk"]),
+    ]
+
+
+def _details(model: dict[str, Any]) -> Iterator[str]:
+    if model["cuda_graphs"]:
+        yield f"on {model['device']}; CUDA graphs: {model['cuda_graphs'].partition(':')[0]}"
+    refused = {code: count for code, count in model["errors"].items() if code not in model["drops"]}
+    for label, counts in (
+        ("late because of", model["deadline_misses"]),
+        ("dropped as", model["drops"]),
+        ("errors:", refused),
+    ):
+        if counts:
+            yield f"{label} {', '.join(f'{reason} ({count})' for reason, count in counts.items())}"
+
+
+def _robot_row(robot: dict[str, Any]) -> list[str]:
+    return [
+        robot["name"],
+        robot["model"],
+        figure(robot["hz"]),
+        figure(robot["requests_per_s"], ".1f"),
+        figure(robot["margin_ms"], ".0f"),
+        str(robot["deadline_misses"]),
+        str(robot["starved_ticks"]),
+        figure(robot["energy"]["j_per_action"]),
+        f"{robot['silent_s']:.0f}",
     ]

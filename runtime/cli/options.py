@@ -1,10 +1,14 @@
 """Options that several subcommands share."""
 
+import importlib.util
+import os
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from taktd.runtime.errors import StartupError
 
 
 class BackendName(str, Enum):
@@ -29,3 +33,26 @@ EmulateFlag = Annotated[
     bool, typer.Option("--emulate", help="Imitate the GPU's variant on the CPU, to judge its accuracy.")
 ]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. Default: one per core.")]
+EndpointOption = Annotated[str, typer.Option(metavar="URL", help="The daemon's address.")]
+SysfsOption = Annotated[
+    Path,
+    typer.Option(metavar="DIR", exists=True, file_okay=False, resolve_path=True, help="What stands for /sys."),
+]
+ProfilesOption = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="From `taktd energy calibrate`. Repeatable. Default: those that it has stored."),
+]
+
+
+def check_output(path: Path, flag: str) -> None:
+    """Before the work, which may take an hour."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise typer.BadParameter(f"expected a file in a writable folder; got {path}", param_hint=flag)
+
+
+def check_plot(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter(f"expected a .png, .svg or .pdf file; got {path}", param_hint="--plot")
+    check_output(path, "--plot")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise StartupError("--plot needs matplotlib. In taktd's folder, run: pip install matplotlib")

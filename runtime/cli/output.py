@@ -21,6 +21,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
+def single_line(text: str) -> str:
+    """For a client's text, which must not pass for a line of taktd's own."""
+    return text.replace("\n", "\\n")
+
+
 def print_line(text: str = "") -> None:
     print(printable(text), flush=True)
 
@@ -39,7 +44,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
     for index, title in enumerate(columns):
         table.add_column(title, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(single_line(cell))) for cell in row))
     Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
 
 

@@ -2,14 +2,23 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from taktd.engines.builtin import SERVED_BY_DEFAULT
 from taktd.robots.wire import DEFAULT_ENDPOINT
-from taktd.runtime.cli.options import BackendName, BackendOption, EmulateFlag, ThreadsOption
+from taktd.runtime.cli.options import (
+    BackendName,
+    BackendOption,
+    EmulateFlag,
+    ProfilesOption,
+    SysfsOption,
+    ThreadsOption,
+)
 from taktd.runtime.errors import StartupError
 
 
@@ -25,6 +34,10 @@ def serve(
     threads: ThreadsOption = None,
     emulate: EmulateFlag = False,
     cuda_graphs: Annotated[bool, typer.Option(help="On a GPU, replay each request as a CUDA graph.")] = True,
+    metrics: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")] = None,
+    telemetry: Annotated[bool, typer.Option(help="Read the power and temperature sensors.")] = True,
+    sysfs_root: SysfsOption = Path("/sys"),
+    energy_profile: ProfilesOption = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Allow an address that other machines reach, with no authentication.")
     ] = False,
@@ -32,9 +45,12 @@ def serve(
     """Load and verify bundles, then answer requests until stopped."""
     from taktd.engines.backends.placement import Placement, Wishes
     from taktd.engines.bundle.store import open_bundle
-    from taktd.runtime.served import ServedModel
+    from taktd.runtime.endpoint import metrics_address
     from taktd.runtime.server import Server
+    from taktd.telemetry.bridge.profile import load_profiles
+    from taktd.telemetry.monitor import Monitor
 
+    address = None if metrics is None else metrics_address(metrics, insecure=insecure)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("taktd").setLevel(logging.INFO)
     if not bundles:
@@ -42,10 +58,27 @@ def serve(
     folders = _named_folders(bundles or [str(folder) for folder in SERVED_BY_DEFAULT])
     wishes = Wishes(backend.value, threads, emulate, cuda_graphs)
     placement = Placement([open_bundle(folder) for folder in folders.values()], wishes)
-    models = [ServedModel(name, choice) for name, choice in zip(folders, placement.choices, strict=True)]
-    if not Server(models, placement, bind, insecure=insecure).run():
+    profiles, warnings = load_profiles(energy_profile or [], sysfs_root)
+    with Monitor(sysfs_root, profiles, enabled=telemetry) as monitor, ExitStack() as stack:
+        server = Server(placement, list(folders), monitor, bind, insecure=insecure, warnings=warnings)
+        if address:
+            _serve_metrics(stack, *address, server.health.report)
+        finished = server.run()
+    if not finished:
         # Python's own shutdown would free the model under the thread that is still running it.
         os._exit(0)
+
+
+def _serve_metrics(stack: ExitStack, host: str, port: int, report: Callable[[], dict[str, Any]]) -> None:
+    from taktd.telemetry.metrics import serving_metrics
+
+    try:
+        port = stack.enter_context(serving_metrics(host, port, report))
+    except OSError as cause:
+        raise StartupError(
+            f"cannot serve metrics on {host}:{port}: {cause.strerror}. Choose another --metrics."
+        ) from cause
+    logging.getLogger("taktd").info("metrics on http://%s:%d/metrics", f"[{host}]" if ":" in host else host, port)
 
 
 def _named_folders(arguments: list[str]) -> dict[str, Path]:

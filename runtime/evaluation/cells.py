@@ -1,7 +1,9 @@
 """One cell of a sweep: its conditions, and its result."""
 
+import hashlib
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +35,11 @@ class Cell:
     delay_ticks: int
     emulated: bool = False
 
+    @property
+    def account(self) -> str:
+        """The robot's name under which the daemon books this cell's energy."""
+        return f"eval {hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
+
 
 @dataclass(frozen=True)
 class Result:
@@ -47,6 +54,8 @@ class Result:
     seam_step_sigma: float | None
     step_sigma: float | None
     starved_ticks: int
+    energy: dict[str, Any]
+    """As health gives it for a model, with `j_per_success`: all episodes' joules over the successful ones."""
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from taktd.robots import Chunk, Client
+from taktd.robots import Chunk, Client, RobotStatus
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.loop import ControlLoop, Settings
@@ -64,6 +64,7 @@ def run_episode(robot: "SimRobot", client: Client, description: dict[str, Any], 
                 noise=_noise(description["noise"], rng),
                 prefix=request.prefix,
                 delay_rows=request.delay_rows,
+                robot=RobotStatus(cell.account),
             )
             under_way[tick + cell.delay_ticks] = request.id, chunk
             deliver(tick)

@@ -22,6 +22,7 @@ from taktd.runtime.errors import StartupError
 from taktd.runtime.evaluation.cells import SMOOTHNESS, Cell, Result, wilson_interval
 from taktd.runtime.evaluation.episode import Outcome, bind_to_simulator, run_episode
 from taktd.runtime.launch import launch_daemon
+from taktd.runtime.metering import await_idle_power, settled_energy
 
 if TYPE_CHECKING:
     from taktd.robots.sim.robot import SimRobot
@@ -43,23 +44,31 @@ class Sweep:
     seeds: range
     backend: str = "cpu"
     emulate: bool = False
+    sysfs: Path = Path("/sys")
 
     def run(self, processes: int, progress: Progress) -> list[Result]:
         require_simulator()
         progress("Starting the daemon")
         with ExitStack() as stack:
             # One thread: the results must not depend on the machine, and the simulator needs the other cores.
-            settings = [f"--backend={self.backend}", "--threads=1", *(["--emulate"] if self.emulate else [])]
+            settings = [
+                f"--backend={self.backend}",
+                "--threads=1",
+                f"--sysfs-root={self.sysfs}",
+                *(["--emulate"] if self.emulate else []),
+            ]
             folders = [str(path.absolute()) for path in self.bundles]
             daemon = stack.enter_context(launch_daemon([*folders, *settings], progress=progress))
-            with Client(daemon.endpoint) as client:
-                cells = [cell for model in client.describe()["models"] for cell in self._cells(model)]
+            client = stack.enter_context(Client(daemon.endpoint))
+            models = {model["name"]: model for model in client.describe()["models"]}
+            cells = [cell for model in models.values() for cell in self._cells(model)]
+            await_idle_power(client, models[cells[0].model])
             pool = stack.enter_context(_simulators(processes))
             size = min(_EPISODES_PER_BATCH, -(-len(self.seeds) // processes))
             batches = [self.seeds[start : start + size] for start in range(0, len(self.seeds), size)]
             pending = [[pool.submit(_run_batch, daemon.endpoint, cell, seeds) for seeds in batches] for cell in cells]
             results = []
-            for number, (cell, futures) in enumerate(zip(cells, pending, strict=True), 1):
+            for number, futures in enumerate(pending, 1):
                 outcomes: list[Outcome] = []
                 for future in futures:
                     progress(f"Cell {number} of {len(cells)}: {len(outcomes)} of {len(self.seeds)} episodes")
@@ -69,8 +78,9 @@ class Sweep:
                                 f"the daemon has died:\n{daemon.log.read_text(errors='replace').strip()}"
                             )
                     outcomes += future.result()
-                results.append(_summarize(cell, outcomes))
-            return results
+                results.append(outcomes)
+            energies = settled_energy(client, [(models[cell.model], cell.account) for cell in cells])
+            return list(map(_summarize, cells, results, energies))
 
     def _cells(self, model: dict[str, Any]) -> Iterator[Cell]:
         policy = bind_to_simulator(model).policy
@@ -115,7 +125,7 @@ def _run_batch(endpoint: str, cell: Cell, seeds: range) -> list[Outcome]:
         return [run_episode(_robot_of_this_process(), client, description, cell, seed) for seed in seeds]
 
 
-def _summarize(cell: Cell, outcomes: Sequence[Outcome]) -> Result:
+def _summarize(cell: Cell, outcomes: Sequence[Outcome], energy: dict[str, Any]) -> Result:
     def mean(values: list[Any]) -> float | None:
         return fmean(values) if values else None
 
@@ -128,5 +138,7 @@ def _summarize(cell: Cell, outcomes: Sequence[Outcome]) -> Result:
         successes_by_task={task.name: sum(outcome.task == task.name for outcome in won) for task in TASKS},
         mean_ticks=mean([outcome.ticks for outcome in won]),
         starved_ticks=sum(outcome.starved_ticks for outcome in outcomes),
+        energy=energy
+        | {"j_per_success": energy["active_j"] / len(won) if won and energy["active_j"] is not None else None},
         **{name: mean([value for outcome in outcomes for value in outcome.smoothness[name]]) for name in SMOOTHNESS},
     )

@@ -1,0 +1,37 @@
+"""What a robot tells the daemon about itself, for health and the energy accounts. It changes no action."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+from taktd.robots.errors import ErrorCode, failure
+from taktd.robots.wire import shown
+
+MAX_NAME_CHARS = 64
+_LARGEST = 2**53
+
+
+@dataclass(frozen=True)
+class RobotStatus:
+    name: str
+    hz: float | None = None
+    margin_ms: float | None = None
+    """How long its queued actions last from now. None while it stands still."""
+    executed: int = 0
+    starved: int = 0
+    """Both count ticks since it started: those with an action, and those on which its queue had run dry."""
+    episode: int | None = None
+
+    @classmethod
+    def read(cls, entry: Any, code: ErrorCode) -> "RobotStatus":
+        """Fields of a newer client are skipped."""
+        if not isinstance(entry, dict):
+            raise failure(code, f"'robot': expected a map, got {shown(entry)}")
+        if not isinstance(name := entry.get("name"), str) or not 0 < len(name) <= MAX_NAME_CHARS:
+            raise failure(code, f"the robot's name: expected 1 to {MAX_NAME_CHARS} characters, got {shown(name)}")
+        known = {field.name: entry[field.name] for field in fields(cls)[1:] if entry.get(field.name) is not None}
+        for key, value in known.items():
+            is_number = isinstance(value, int | float if key in ("hz", "margin_ms") else int)
+            if not is_number or isinstance(value, bool) or not (math.isfinite(value) and 0 <= value < _LARGEST):
+                raise failure(code, f"the robot's {key}: expected a number from 0 up, got {shown(value)}")
+        return cls(name, **known)

@@ -1,0 +1,75 @@
+"""The robots that have asked lately. It keeps no clock."""
+
+import math
+import threading
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from taktd.robots.status import RobotStatus
+
+MAX_ROBOTS = 64
+_LISTED_FOR_S = 60.0
+_TROUBLE_SHOWS_FOR_S = 10.0
+_RECENT_REQUESTS = 20
+
+
+@dataclass
+class _Robot:
+    status: RobotStatus
+    model: str
+    asked_s: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_REQUESTS))
+    margins_ms: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_REQUESTS))
+    deadline_misses: int = 0
+    troubled_s: float = -math.inf
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._robots: OrderedDict[str, _Robot] = OrderedDict()
+
+    def note_request(self, status: RobotStatus | None, peer: str, model: str, now_s: float) -> int:
+        """Returns the actions that the robot has executed since its last request. A nameless one goes by `peer`."""
+        with self._lock:
+            if status is not None:
+                self._robots.pop(peer, None)  # A controller's first requests only time the model.
+            status = status or RobotStatus(peer)
+            robot = self._robots.setdefault(status.name, _Robot(status, model))
+            self._robots.move_to_end(status.name)
+            if len(self._robots) > MAX_ROBOTS:
+                self._robots.popitem(last=False)
+            before, robot.status, robot.model = robot.status, status, model
+            robot.asked_s.append(now_s)
+            if status.starved > before.starved:
+                robot.troubled_s = now_s
+            return max(status.executed - before.executed, 0)
+
+    def note_answer(self, status: RobotStatus | None, took_ms: float, now_s: float) -> None:
+        if status is None or status.margin_ms is None:
+            return
+        with self._lock:
+            robot = self._robots[status.name]
+            robot.margins_ms.append(status.margin_ms - took_ms)
+            if took_ms > status.margin_ms:
+                robot.deadline_misses, robot.troubled_s = robot.deadline_misses + 1, now_s
+
+    def health(self, now_s: float) -> list[dict[str, Any]]:
+        with self._lock:
+            return [_row(robot, now_s) for robot in self._robots.values() if now_s - robot.asked_s[-1] < _LISTED_FOR_S]
+
+
+def _row(robot: _Robot, now_s: float) -> dict[str, Any]:
+    status, asked_s = robot.status, robot.asked_s
+    return {
+        "name": status.name,
+        "model": robot.model,
+        "hz": status.hz,
+        "requests_per_s": (len(asked_s) - 1) / (asked_s[-1] - asked_s[0]) if asked_s[-1] > asked_s[0] else None,
+        "margin_ms": min(robot.margins_ms, default=None),
+        "deadline_misses": robot.deadline_misses,
+        "starved_ticks": status.starved,
+        "episode": status.episode,
+        "silent_s": now_s - asked_s[-1],
+        "starving": now_s - robot.troubled_s < _TROUBLE_SHOWS_FOR_S,
+    }

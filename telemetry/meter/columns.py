@@ -1,0 +1,124 @@
+"""Which column holds what, and in which unit."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from taktd.telemetry.errors import MeterLogError
+from taktd.telemetry.meter.options import MeterOptions
+from taktd.telemetry.meter.table import Table
+from taktd.telemetry.meter.units import Quantity, Unit, unit_in_header, unit_named
+from taktd.telemetry.meter.values import is_missing, is_number, unit_in_cell
+
+_WORDS: dict[Quantity, str] = {
+    "time": r"time|date|zeit|datum|elapsed|epoch|last.changed|last.updated|^ts?\b",
+    "power": r"power|leistung|puissance|watt(?!.?h)|^p\b",
+    "volts": r"volt|spannung|tension|vbus|^[uv]\b",
+    "amps": r"current|strom|courant|ibus|^i\b",
+    "energy": r"energ|consumption|verbrauch",
+}
+_NOT_A_READING = re.compile(
+    r"(?i)limit|factor|apparent|reactive|returned|peak|(?<![a-z])(min|max)(?![a-z)\]])|\bvar?\b(?<!\bv)"
+)
+_GROUPS = ("entity_id", "index", "uuid", "pci.bus_id", "channel", "device", "sensor")
+_JOULESCOPE = ["time (s)", "current (A)", "voltage (V)", "power (W)", "charge (C)", "energy (J)"]
+
+
+@dataclass(frozen=True)
+class Column:
+    index: int
+    name: str
+    unit: Unit | None
+    """From the header, or else from its first cell."""
+
+
+def with_known_header(table: Table) -> Table:
+    """Joulescope's logger names no units, and may write no header. Its power is the product of two other columns."""
+    is_named = [name.lower() for name in table.header] == [name.split()[0] for name in _JOULESCOPE]
+    if not is_named and table.header == [""] * len(_JOULESCOPE):
+        try:
+            _, amps, volts, watts, *_ = np.array(table.rows[:50], np.float64).T
+            is_named = bool(np.allclose(amps * volts, watts, rtol=0.05))
+        except ValueError:
+            pass
+    return Table(_JOULESCOPE, table.rows, table.line_numbers, table.delimiter) if is_named else table
+
+
+def selected(table: Table, choice: str | None) -> Table:
+    """One device's rows, from a log of several."""
+    for index, name in enumerate(table.header):
+        values = list(dict.fromkeys(table.column(index))) if name.lower() in _GROUPS else []
+        # An index that never repeats numbers the rows.
+        if not values or len(values) == len(table.rows) or (len(values) == 1 and choice is None):
+            continue
+        if choice not in values:
+            raise MeterLogError(f"it holds rows of {_listed(values)}. Choose one with --select.")
+        kept = [position for position, row in enumerate(table.rows) if row[index] == choice]
+        return Table(
+            table.header, [table.rows[i] for i in kept], [table.line_numbers[i] for i in kept], table.delimiter
+        )
+    if choice is not None:
+        raise MeterLogError(f"--select: it has none of the columns {_listed(list(_GROUPS))}.")
+    return table
+
+
+def columns_of(table: Table) -> list[Column]:
+    found = []
+    for index, name in enumerate(table.header):
+        first = next((row[index] for row in table.rows if not is_missing(row[index])), "")
+        found.append(Column(index, name or str(index + 1), unit_in_header(name) or unit_in_cell(first)))
+    return found
+
+
+def named(columns: list[Column], name: str, flag: str) -> Column:
+    def bare(text: str) -> str:
+        return re.sub(r"\s*[(\[].*", "", text).casefold()
+
+    for matches in (
+        [column for column in columns if column.name == name],
+        [column for column in columns if name == str(column.index + 1)],
+        [column for column in columns if bare(column.name) == bare(name)],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    raise MeterLogError(
+        f"{flag}: expected a number from 1, or one of {_listed([item.name for item in columns])}; got {name!r}"
+    )
+
+
+def candidates(table: Table, columns: list[Column], quantity: Quantity) -> list[Column]:
+    """Those whose name and unit both say so; failing that, those of which one does and the other does not object."""
+    usable = [column for column in columns if not _NOT_A_READING.search(column.name.replace("_", " "))]
+    usable = [column for column in usable if not all(map(is_missing, table.column(column.index)))]
+    by_unit = [column for column in usable if column.unit and column.unit.quantity == quantity]
+    by_name = [
+        column
+        for column in usable
+        if re.search(_WORDS[quantity], column.name.replace("_", " "), re.IGNORECASE)
+        and (column in by_unit or not column.unit)
+    ]
+    if quantity != "time":
+        by_name = [column for column in by_name if any(map(is_number, table.column(column.index)[:50]))]
+    return [column for column in by_name if column in by_unit] or by_name or by_unit
+
+
+def choose(table: Table, columns: list[Column], quantity: Quantity, options: MeterOptions) -> Column | None:
+    if (name := getattr(options, quantity)) is not None:
+        return named(columns, name, f"--{quantity}")
+    found = candidates(table, columns, quantity)
+    if len(found) > 1:
+        raise MeterLogError(f"{_listed([column.name for column in found])} could each be it. Choose with --{quantity}.")
+    return found[0] if found else None
+
+
+def given_unit(text: str | None, flag: str, *quantities: Quantity) -> Unit | None:
+    unit = unit_named(text) if text else None
+    if text and (unit is None or unit.quantity not in quantities):
+        examples = "s, ms, us or d" if "time" in quantities else "W, mW, kW, A, mA, uA, J, Wh or kWh"
+        raise MeterLogError(f"{flag}: expected a unit such as {examples}, got {text!r}")
+    return unit
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(repr(name[:60]) for name in names[:12]) + (", ..." if len(names) > 12 else "")

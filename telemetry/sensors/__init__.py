@@ -1,0 +1,1 @@
+"""The machine's own sensors. Each is found by name and probed call by call."""

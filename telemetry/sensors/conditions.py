@@ -1,0 +1,74 @@
+"""What decides how fast the machine runs: its power mode, clocks, temperatures and other users."""
+
+import contextlib
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from taktd.telemetry import jetson
+from taktd.telemetry.sensors.domain import SensorError, optional_text, read_number
+
+# A sensor that is switched off shows −256 °C.
+_COLDEST_C = -100
+_GPU_CLOCKS = ("class/devfreq/*.gpu", "class/devfreq/*.ga10b", "class/devfreq/gpu-gpc-0")
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """None is unknown, and an empty list is none."""
+
+    power_mode: str | None = None
+    temperatures_c: dict[str, float] = field(default_factory=dict)
+    clocks_mhz: dict[str, float] = field(default_factory=dict)
+    throttling: list[str] | None = None
+    gpu_memory_bytes: dict[str, int] | None = None
+    other_gpu_processes: list[int] | None = None
+
+    def __or__(self, other: "Conditions") -> "Conditions":
+        merged = {}
+        for name in (item.name for item in fields(self)):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours is None or theirs is None:
+                merged[name] = theirs if ours is None else ours
+            else:
+                merged[name] = ours | theirs if isinstance(ours, dict) else ours + theirs
+        return Conditions(**merged)
+
+
+def read_conditions(sysfs: Path) -> Conditions:
+    temperatures: dict[str, float] = {}
+    clocks = {}
+    for zone in _either(sysfs, "class/thermal/thermal_zone*", "devices/virtual/thermal/thermal_zone*"):
+        with contextlib.suppress(SensorError):
+            if (celsius := read_number(zone / "temp", 1e-3)) > _COLDEST_C:
+                name = (
+                    (optional_text(zone / "type") or zone.name).lower().removesuffix("-thermal").removesuffix("-therm")
+                )
+                temperatures[name] = max(celsius, temperatures.get(name, celsius))
+    for folder in _either(sysfs, *_GPU_CLOCKS)[:1]:
+        with contextlib.suppress(SensorError):
+            clocks["gpu"] = read_number(folder / "cur_freq", 1e-6)
+            clocks["gpu limit"] = read_number(folder / "max_freq", 1e-6)
+    with contextlib.suppress(SensorError):
+        clocks["cpu"] = read_number(sysfs / "devices/system/cpu/cpu0/cpufreq/scaling_cur_freq", 1e-3)
+        clocks["cpu limit"] = read_number(sysfs / "devices/system/cpu/cpu0/cpufreq/scaling_max_freq", 1e-3)
+    return Conditions(power_mode_name(sysfs), temperatures, clocks, _cooling(sysfs))
+
+
+def power_mode_name(sysfs: Path) -> str | None:
+    mode = jetson.power_mode(sysfs.parent)
+    return mode.name or str(mode.number) if mode else optional_text(sysfs / "firmware/acpi/platform_profile") or None
+
+
+def _cooling(sysfs: Path) -> list[str] | None:
+    """The kernel lowers clocks through cooling devices. A fan is one too, and slows nothing."""
+    states = {}
+    for device in sysfs.glob("class/thermal/cooling_device*"):
+        if (kind := optional_text(device / "type")).startswith(
+            ("cpufreq", "devfreq", "thermal-cpufreq", "thermal-devfreq")
+        ):
+            states[kind] = optional_text(device / "cur_state")
+    return [f"thermal ({kind})" for kind, state in sorted(states.items()) if state not in ("", "0")] if states else None
+
+
+def _either(sysfs: Path, *patterns: str) -> list[Path]:
+    return next(filter(None, (sorted(sysfs.glob(pattern)) for pattern in patterns)), [])

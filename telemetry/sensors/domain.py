@@ -1,0 +1,69 @@
+"""What a sensor measures, and why it may have nothing to say."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Cause = Literal["absent", "no_permission", "unsupported", "failed", "hung"]
+Origin = Literal["counter", "integrated", "calibrated estimate"]
+
+
+class SensorError(Exception):
+    def __init__(self, cause: Cause, detail: str) -> None:
+        super().__init__(detail)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    source: str
+    """The chip or the library that reports it."""
+    boundary: str
+    """gpu, cpu, memory, package, module or board; or part, for a rail that feeds a mixture."""
+    origin: Origin
+    """A counter is read in joules. An integrated domain is read in watts."""
+    lag_s: float = 0.0
+    averaging_s: float = 0.0
+    wraps_at_j: float | None = None
+    blind_period_s: float | None = None
+    """If set, it watches for only a part of each such period."""
+
+    @property
+    def shows_an_instant(self) -> bool:
+        return self.origin == "integrated" and not self.averaging_s
+
+
+@dataclass(frozen=True)
+class Channel:
+    domain: Domain
+    read: Callable[[], float]
+    """Raises SensorError."""
+
+
+def read_text(path: Path) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a third of the cost, and it is read often)
+            return file.read(4096).decode(errors="replace").strip(" \n\0")
+    except PermissionError as cause:
+        raise SensorError("no_permission", f"this user may not read {path}") from cause
+    except FileNotFoundError as cause:
+        raise SensorError("absent", f"{path} does not exist") from cause
+    except OSError as cause:
+        raise SensorError("failed", f"cannot read {path}: {cause.strerror}") from cause
+
+
+def read_number(path: Path, unit: float = 1.0) -> float:
+    text = read_text(path)
+    try:
+        return int(text) * unit
+    except ValueError as cause:
+        raise SensorError("failed", f"{path} holds {text[:20]!r}, which is no whole number") from cause
+
+
+def optional_text(path: Path) -> str:
+    try:
+        return read_text(path)
+    except SensorError:
+        return ""

@@ -1,0 +1,69 @@
+"""Power monitors under hwmon: a Jetson's INA3221 and INA238, and a GB10's SPBM."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from taktd.telemetry.sensors.domain import Channel, Domain, SensorError, optional_text, read_number, read_text
+
+# The numbers in these paths change with the release and from boot to boot.
+_PLACES = ("class/hwmon/hwmon*", "bus/i2c/devices/*/hwmon/hwmon*", "bus/i2c/drivers/ina*/*/hwmon/hwmon*")
+_BOUNDARIES = {
+    **dict.fromkeys(("VIN", "sys_total", "dc_input"), "board"),
+    **dict.fromkeys(("VDD_GPU", "gpu"), "gpu"),
+    **dict.fromkeys(("VDD_CPU_CV", "cpu_p", "cpu_e"), "cpu"),
+    **dict.fromkeys(("pkg", "soc_pkg"), "package"),
+    "VDD_IN": "module",
+    "VDDQ_VDD2_1V8AO": "memory",
+}
+_NOT_POWER = re.compile(r"NC|sum of shunt voltages|(sys)?pl\d|", re.IGNORECASE)
+# SPBM counts millijoules in 32 bits.
+_SPBM_WRAPS_AT_J = 2**32 / 1000
+
+
+def find_rails(sysfs: Path) -> list[Channel]:
+    channels: dict[str, Channel] = {}
+    denied = None
+    for folder in sorted({path.resolve() for place in _PLACES for path in sysfs.glob(place)}):
+        chip = optional_text(folder / "name")
+        try:
+            for channel in _CHIPS[chip](folder) if chip in _CHIPS else ():
+                if not _NOT_POWER.fullmatch(channel.domain.name):
+                    channels.setdefault(channel.domain.name, channel)
+        except SensorError as error:
+            denied = error
+    if not channels:
+        raise denied or SensorError("absent", f"{sysfs} has no INA3221, INA238 or SPBM")
+    return list(channels.values())
+
+
+def _ina3221(folder: Path) -> Iterator[Channel]:
+    def watts(number: int) -> float:
+        return read_number(folder / f"in{number}_input", 1e-3) * read_number(folder / f"curr{number}_input", 1e-3)
+
+    # Its higher channels are shunt voltages and sums.
+    for number in (1, 2, 3):
+        if (label := folder / f"in{number}_label").exists():
+            yield Channel(_power(read_text(label), "ina3221"), partial(watts, number))
+
+
+def _ina238(folder: Path) -> Iterator[Channel]:
+    label = next(filter(None, (optional_text(folder / name) for name in ("label", "power1_label", "in1_label"))), "")
+    yield Channel(_power(label or "ina238", "ina238"), partial(read_number, folder / "power1_input", 1e-6))
+
+
+def _spbm(folder: Path) -> Iterator[Channel]:
+    """The counters come first, so that they win over power readings of the same name."""
+    for kind in ("energy", "power"):
+        for label in sorted(folder.glob(f"{kind}*_label")):
+            name, value = read_text(label), label.with_name(label.name.replace("_label", "_input"))
+            counter = Domain(name, "spbm", _BOUNDARIES.get(name, "part"), "counter", wraps_at_j=_SPBM_WRAPS_AT_J)
+            yield Channel(counter if kind == "energy" else _power(name, "spbm"), partial(read_number, value, 1e-6))
+
+
+def _power(name: str, chip: str) -> Domain:
+    return Domain(name, chip, _BOUNDARIES.get(name, "part"), "integrated")
+
+
+_CHIPS = {"ina3221": _ina3221, "ina238": _ina238, "spbm": _spbm}

@@ -1,0 +1,38 @@
+"""Power over time, with gaps: the one form that every meter's log and recorded signal is brought into."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Series:
+    times_s: Numbers
+    """Rising."""
+    joules: Numbers
+    """Between each time and the next. NaN is a gap."""
+
+    @property
+    def total_j(self) -> float:
+        return float(self._cumulative[0][-1])
+
+    @property
+    def covered_s(self) -> float:
+        return float(self._cumulative[1][-1])
+
+    def mean_watts(self, starts_s: Numbers, ends_s: Numbers, min_coverage: float = 0.8) -> Numbers:
+        """NaN where too little of a stretch is covered."""
+        joules, seconds = (
+            np.interp(ends_s, self.times_s, total) - np.interp(starts_s, self.times_s, total)
+            for total in self._cumulative
+        )
+        return np.where(seconds >= min_coverage * (ends_s - starts_s), joules / np.maximum(seconds, 1e-12), np.nan)
+
+    @cached_property
+    def _cumulative(self) -> tuple[Numbers, Numbers]:
+        covered_s = np.where(np.isnan(self.joules), 0, np.diff(self.times_s))
+        return np.cumsum([0, *np.nan_to_num(self.joules)]), np.cumsum([0, *covered_s])
