@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -145,8 +146,10 @@ class _Reader:
 
     def _numbers(self, column: Column, quantity: Quantity) -> Numbers:
         unit = self._unit if self._unit and quantity != "volts" else column.unit
-        if unit is None and (quantity == "energy" or column.name.isdecimal() or column is self._only_other_column()):
-            raise MeterLogError(f"the column {column.name!r} has no unit. Give it with --unit.")
+        # A bracket that holds no known unit may hold an unknown one, such as dBm.
+        says_nothing = column.name.isdecimal() or re.search(r"(?i)[(\[]|dbm", column.name)
+        if unit is None and (quantity == "energy" or says_nothing or column is self._only_other_column()):
+            raise MeterLogError(f"the column {column.name!r} has no unit that taktd knows. Give it with --unit.")
         if unit is not None and unit.quantity != quantity:
             raise MeterLogError(
                 f"the column {column.name!r} is in a unit of {unit.quantity}, not of {quantity}. See --unit."

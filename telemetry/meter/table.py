@@ -152,7 +152,7 @@ def _header(above: list[list[str]], width: int, delimiter: str) -> list[str]:
         cells = [cells[0].lstrip("#/ "), *cells[1:]]
         cells = cells[1:] if delimiter == " " and not cells[0] else cells
         if (
-            sum(map(bool, cells)) >= min(width, 2)
+            (sum(map(bool, cells)) >= min(width, 2) or any(map(unit_named, cells)))
             and not _is_data(cells)
             and any(re.search(r"\w", cell) for cell in cells)
         ):
@@ -160,12 +160,10 @@ def _header(above: list[list[str]], width: int, delimiter: str) -> list[str]:
     if not candidates:
         return [""] * width
     names = candidates[-1]
-    if len(candidates) > 1 and 2 * sum(unit_named(cell) is not None for cell in names) >= sum(map(bool, names)):
-        units = (names + [""] * width)[: len(candidates[-2])]
-        names = [
-            f"{name} ({unit.strip('()[]')})" if unit else name
-            for name, unit in zip(candidates[-2], units, strict=False)
-        ]
+    units = [cell.strip("()[]- ") for cell in names]
+    if len(candidates) > 1 and 2 * sum(unit_named(unit) is not None for unit in units) >= sum(map(bool, units)):
+        pairs = zip(candidates[-2], units + [""] * width, strict=False)
+        return [f"{name} ({unit})" if unit else name for name, unit in pairs]
     return names
 
 

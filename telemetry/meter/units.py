@@ -56,7 +56,8 @@ def unit_in_header(name: str) -> Unit | None:
         or (len(words) > 1 and words[-1].lower() in ("a", "d", "h", "min") and not _may_end_so(name))
     ):
         return None
-    return unit_named(words[-1])
+    has_prefix = len(words) > 2 and words[-2].lower() in _PREFIXES
+    return unit_named("".join(words[-2:]) if has_prefix else words[-1])
 
 
 def _may_end_so(name: str) -> bool:

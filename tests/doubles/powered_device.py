@@ -98,10 +98,11 @@ class PoweredDevice:
 
     def books(self, profile=None):
         books = Books(traces := Traces())
-        books.profile, starts_s = profile, [span.start_s for span in self.spans]
+        books.profile = profile
+        starts_s, ends_s = np.array([(span.start_s, span.end_s) for span in self.spans]).T.copy()
 
         def advance(now_s):
-            first, last = np.searchsorted(starts_s, [now_s - 12, now_s])
+            first, last = np.searchsorted(ends_s, now_s - 8), np.searchsorted(starts_s, now_s)
             books.advance(now_s, self.spans[first:last])
 
         self.play(traces, advance)

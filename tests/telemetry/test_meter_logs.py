@@ -64,6 +64,7 @@ LOGS = {
     "title rows and a row of units": "Model,WT310\nInterval,500\n\nNo,Time,U,I\n,s,V,A\n"
     + rows("{i},{t},5,{a}")
     + "Total,,,99\n",
+    "a row of units with blanks": "Time S,Power M W,note\ns,-,\n" + rows("{t},{mw},ok"),
     "tabs and units in the cells": "Elapsed\tDraw\n" + rows("{ms} ms\t{mw} mW"),
     "bars and grouped thousands": "time_ms|power_mW\n" + rows("{ms:,.1f}|{mw:,.1f}"),
     "aligned with spaces": "# time [s]   power [W]\n" + rows("{t:8.2f} {w:10.3f}"),
@@ -160,6 +161,7 @@ def test_energy_per_interval(tmp_path):
         ("time (s),power (W)\n0,1\n", "at least two rows"),
         (PLAIN.replace("5.0,15.0", "5.0,1x5"), "line 12: cannot read '1x5'"),
         (PLAIN.replace("5.0,15.0", "5.0,15 V"), "line 12: cannot read '15 V' as power"),
+        (PLAIN.replace("(W)", "(dBm)"), "no unit that taktd knows"),
         (commas(PLAIN), "line 2 has 4 cells"),
         (PLAIN + rows("{t},{w}"), "at line 23 the time goes back by 10 s"),
         ("time (s),power (W)\n" + rows("{t},-{w}"), "wired backwards"),
