@@ -1,7 +1,7 @@
 """One ZeroMQ connection to one daemon process. After any transport failure it is closed, never reused."""
 
 import math
-import struct
+import sys
 import threading
 import time
 from typing import Any
@@ -13,7 +13,6 @@ from taktd.robots.wire import MAX_MESSAGE_BYTES, Buffer, Message
 
 # How long a wait can outlast `Client.close()` in another thread.
 _WAIT_SLICE_S = 0.1
-_MECHANISM_MISMATCH = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
 
 
 class Connection:
@@ -21,7 +20,7 @@ class Connection:
         """`known`: a daemon has answered at this endpoint before, so silence does not mean another protocol."""
         self._endpoint = endpoint
         self._cancelled = cancelled
-        self._connected = self._lost = self._wants_a_key = False
+        self._connected = self._lost = False
         self.answered = known
         self._socket = context.socket(zmq.DEALER)
         # Without lingering, closing drops what is unsent: a stale observation is never delivered later.
@@ -31,9 +30,7 @@ class Connection:
         self._events = context.socket(zmq.PAIR)
         self._events.linger = self._events.rcvhwm = 0  # A full monitor would block ZeroMQ's I/O thread.
         address = f"inproc://events-{id(self)}-{time.monotonic_ns()}"
-        self._socket.monitor(
-            address, zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        )
+        self._socket.monitor(address, zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
         self._events.connect(address)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -47,8 +44,7 @@ class Connection:
 
     def is_lost(self) -> bool:
         while self._events.get(zmq.EVENTS) & zmq.POLLIN:
-            event, detail = struct.unpack("=HI", self._events.recv_multipart()[0])
-            self._wants_a_key |= (event, detail) == _MECHANISM_MISMATCH
+            event = int.from_bytes(self._events.recv_multipart()[0][:2], sys.byteorder)
             self._connected |= event == zmq.EVENT_CONNECTED
             self._lost |= event == zmq.EVENT_DISCONNECTED
         return self._lost
@@ -104,13 +100,6 @@ class Connection:
         )
 
     def _foreign(self, behaviour: str) -> TaktdError:
-        self.is_lost()  # Takes in the events.
-        if self._wants_a_key:
-            return failure(
-                "wrong_protocol",
-                f"the ZeroMQ server at {self._endpoint} wants a key or a password, and this client has none. "
-                "Check the port.",
-            )
         return failure(
             "wrong_protocol",
             f"expected taktd's protocol at {self._endpoint}; something is listening, but {behaviour}. "

@@ -16,7 +16,7 @@ class RobotStatus:
     name: str
     hz: float | None = None
     margin_ms: float | None = None
-    """How long its queued actions last from now. None while it stands still."""
+    """How long its queued actions last from now. None while it waits on purpose."""
     executed: int = 0
     starved: int = 0
     """Both count ticks since it started: those with an action, and those on which its queue had run dry."""

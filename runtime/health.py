@@ -82,7 +82,8 @@ def model_energy(
 
 def why_unmetered(energy: dict[str, Any], description: dict[str, Any]) -> str | None:
     """Why no waiting will give this model a figure."""
-    widest = next(iter(energy["ledgers"]), None) or energy["bridged"] or energy["measured"]
+    live = (ledger for ledger in energy["ledgers"] if ledger["live"])
+    widest = next(live, None) or energy["bridged"] or energy["measured"]
     if widest is None:
         return str(energy["reason"])
     if description["emulated"]:

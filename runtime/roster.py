@@ -29,8 +29,11 @@ class Roster:
         self._lock = threading.Lock()
         self._robots: OrderedDict[str, _Robot] = OrderedDict()
 
-    def note_request(self, status: RobotStatus | None, peer: str, model: str, now_s: float) -> int:
-        """Returns the actions that the robot has executed since its last request. A nameless one goes by `peer`."""
+    def note_request(self, status: RobotStatus | None, peer: str, model: str, now_s: float) -> tuple[int, int | None]:
+        """Returns the actions executed since the robot's last request, and that request's episode.
+
+        A robot without a status goes by `peer`.
+        """
         with self._lock:
             if status is not None:
                 self._robots.pop(peer, None)  # A controller's first requests only time the model.
@@ -43,7 +46,7 @@ class Roster:
             robot.asked_s.append(now_s)
             if status.starved > before.starved:
                 robot.troubled_s = now_s
-            return max(status.executed - before.executed, 0)
+            return max(status.executed - before.executed, 0), before.episode
 
     def note_answer(self, status: RobotStatus | None, took_ms: float, now_s: float) -> None:
         if status is None or status.margin_ms is None:

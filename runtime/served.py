@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter, deque
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from taktd.engines.model import Model
 from taktd.engines.verify.compare import Report
 from taktd.robots.errors import ErrorCode, ModelError, TaktdError, failure
 from taktd.robots.jpeg import decode_jpegs
+from taktd.robots.status import RobotStatus
 from taktd.robots.wire import Message
 from taktd.runtime.diagnosis import PaceWatch, likely_cause
 from taktd.runtime.requests import PredictRequest
@@ -132,8 +134,8 @@ class ServedModel:
     def _cuda_graphs(self) -> str | None:
         return self._model.policy.runner.cuda_graphs if self._model else None
 
-    def _account_of(self, request: PredictRequest) -> Key:
-        if (robot := request.robot) is None:
+    def _account_of(self, robot: RobotStatus | None) -> Key:
+        if robot is None:
             return (self.name,)
         return (self.name, robot.name) if robot.episode is None else (self.name, robot.name, str(robot.episode))
 
@@ -152,10 +154,14 @@ class ServedModel:
         assert self._model is not None
         started_s = time.perf_counter()
         queue_ms = 1e3 * (started_s - received_s)
-        executed = self._roster.note_request(request.robot, request.peer, self.name, time.monotonic() - queue_ms / 1e3)
+        robot, arrived_s = request.robot, time.monotonic() - queue_ms / 1e3
+        executed, episode = self._roster.note_request(robot, request.peer, self.name, arrived_s)
+        if robot and executed and episode != robot.episode:  # Those were the last episode's last actions.
+            with self._monitor.busy(self._account_of(replace(robot, episode=episode))) as span:
+                span.actions, executed = executed, 0
         if queue_ms > request.budget_ms:
             raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
-        with self._monitor.busy(self._account_of(request)) as span:
+        with self._monitor.busy(self._account_of(robot)) as span:
             span.actions = executed
             observation = decode_jpegs(request.observation)
             decoded_s = time.perf_counter()

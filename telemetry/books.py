@@ -96,7 +96,11 @@ class Books:
         return [name for name in self.profile.names if name not in working] if self.profile else []
 
     def _usable_profile(self, now_s: float) -> Profile | None:
-        return None if self.missing_signals(now_s) else self.profile
+        """An estimate never stands in for the sensor that it was fitted to while that still works."""
+        working = {domain.name for domain in self._traces.domains(now_s)[0]}
+        if self.profile is None or self.profile.reference in working or self.missing_signals(now_s):
+            return None
+        return self.profile
 
     def _gauges(self, now_s: float) -> list[_Gauge]:
         gauges = []

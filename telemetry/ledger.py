@@ -14,7 +14,7 @@ from typing import Any
 from taktd.telemetry.draw import Draw
 from taktd.telemetry.phase import PhaseLock
 
-MAX_ACCOUNTS = 512
+MAX_ACCOUNTS = 256
 MAX_HISTORY_ROWS = 720
 SETTLING_S = 1.5
 """How long after a request the machine is taken to be idle again."""
@@ -74,7 +74,8 @@ class Ledger:
         self._spread_s, self._blind_period_s = max(averaging_s, _MIN_SPREAD_S), blind_period_s
         self._draw, self._unsplit = Draw(), _Window()
         self._models: defaultdict[Key, Account] = defaultdict(Account)
-        self._others: OrderedDict[Key, Account] = OrderedDict()
+        # Robots, and episodes.
+        self._recent: list[OrderedDict[Key, Account]] = [OrderedDict(), OrderedDict()]
         self._locks: dict[str, PhaseLock] = {}
         self._phase_note: str | None = None
         self._carry_j, self._last_busy_s = 0.0, -math.inf
@@ -123,7 +124,7 @@ class Ledger:
         if self._unsplit.shares:
             notes.append("the idle power is not known yet; three seconds without requests will show it")
         totals = {name: getattr(self, name) for name in ("seconds", "measured_j", "correction_j", "idle_j", "active_j")}
-        accounts = {**self._models, **{key: item for key, item in self._others.items() if detailed or len(key) == 2}}
+        accounts = {**self._models, **self._recent[0], **(self._recent[1] if detailed else {})}
         report = totals | {"unsplit_j": self._unsplit.joules, "idle_w": idle_w, "notes": notes}
         report["accounts"] = [_described(key, account) for key, account in accounts.items()]
         if detailed:
@@ -174,12 +175,11 @@ class Ledger:
         for key, share in window.shares.items():
             share.active_j = active_j * weights[key] / whole
             _add(self._models[key[:1]], share)
-            for owner in (key[:length] for length in range(len(key), 1, -1)):
-                _add(self._others.setdefault(owner, Account()), share)
-                self._others.move_to_end(owner)
-        while len(self._others) > MAX_ACCOUNTS:
-            # Episodes go first: a robot's account outlives them.
-            del self._others[next((key for key in self._others if len(key) > 2), next(iter(self._others)))]
+            for owner, accounts in zip((key[:2], key[:3])[: len(key) - 1], self._recent, strict=False):
+                _add(accounts.setdefault(owner, Account()), share)
+                accounts.move_to_end(owner)
+                if len(accounts) > MAX_ACCOUNTS:
+                    accounts.popitem(last=False)
 
     def _remember(self, row: list[float]) -> None:
         """The whole run in a bounded number of rows, which get longer as it does."""

@@ -26,7 +26,8 @@ DESCRIPTIONS = {
     "taktd_robot_starved_ticks_total": "Ticks on which its queue had run dry.",
     "taktd_power_watts": "The widest figure that the machine has.",
     "taktd_domain_watts": "Each sensor by itself. They overlap, so never add them.",
-    "taktd_energy_joules_total": "Metered energy, as idle and active.",
+    "taktd_metered_joules_total": "All metered energy.",
+    "taktd_energy_joules_total": "The same as idle and active, once the idle power is known.",
     "taktd_temperature_celsius": "Each thermal zone and GPU.",
     "taktd_clock_hertz": "Clocks and their limits.",
     "taktd_throttled": "1 while anything lowers the clocks.",
@@ -100,7 +101,8 @@ def _energy_samples(energy: dict[str, Any]) -> Iterator[_Sample]:
     for domain in energy["domains"]:
         yield "taktd_domain_watts", {"domain": domain["name"]} | _provenance(domain), domain["watts"]
     for ledger in energy["ledgers"][:1]:
-        for kind in ("idle", "active"):
+        yield "taktd_metered_joules_total", _provenance(ledger), ledger["measured_j"]
+        for kind in ("idle", "active") if ledger["idle_w"] is not None else ():
             yield "taktd_energy_joules_total", {"kind": kind} | _provenance(ledger), ledger[f"{kind}_j"]
     conditions = energy["conditions"]
     for name, celsius in conditions["temperatures_c"].items():

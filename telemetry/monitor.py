@@ -105,15 +105,20 @@ class Monitor:
             self._books.profile = self._profile_for_mode()
             power, ledgers = self._books.power(now_s), self._books.ledgers(now_s, detailed=detailed)
             lacking = self._books.missing_signals(now_s)
-        problems = ((thread.name, thread.problem(now_s)) for thread in self._threads if thread.name != "nvml status")
-        missing = [{"sensor": name, "cause": error.cause, "reason": str(error)} for name, error in problems if error]
+        problems = {thread.name: error for thread in self._threads if (error := thread.problem(now_s))}
+        warnings = [f"the sensor {name!r} hangs: {error}" for name, error in problems.items() if error.cause == "hung"]
+        warnings += [
+            f"joules are no longer counted: {item['source']} is gone" for item in ledgers[:1] if not item["live"]
+        ]
+        problems.pop("nvml status", None)  # It would only repeat what "nvml" says.
+        missing = [{"sensor": name, "cause": error.cause, "reason": str(error)} for name, error in problems.items()]
         reason = _why_no_total(power, missing) if self._enabled else "the daemon runs with --no-telemetry"
         return power | {
             "reason": None if power["total_w"] is not None else reason,
             "missing": missing,
             "conditions": asdict(self.conditions),
             "ledgers": ledgers,
-            "warnings": self._profile_warnings(power["bridged"], lacking),
+            "warnings": warnings + self._profile_warnings(power["bridged"], lacking),
         }
 
     def _wanted(self) -> Collection[str]:
@@ -158,10 +163,11 @@ class Monitor:
 
 
 def _why_no_total(power: dict[str, Any], missing: list[dict[str, Any]]) -> str:
-    faults = [item["reason"] for item in (*power["domains"], *missing) if item["cause"] not in (None, "absent")]
+    faults = [f"{domain['name']}: {domain['reason']}" for domain in power["domains"] if domain["cause"]]
+    unusable = (item for item in missing if item["cause"] != "absent" and item["sensor"] in ("rails", "rapl", "nvml"))
+    faults += [f"{item['sensor']}: {item['reason']}" for item in unusable]
     if power["measured"]:
         faults.insert(0, "only the GPU is measured; `taktd energy calibrate` adds the rest")
-    elif any(domain["watts"] is not None for domain in power["domains"]) and not faults:
+    elif power["domains"] and not faults:
         return "these rails are no set whose sum taktd knows to be the whole"
-    gone = [f"{domain['name']} has gone" for domain in power["domains"] if domain["cause"] == "absent"]
-    return "; ".join(list(dict.fromkeys(faults + gone))[:3]) or "this machine has no power sensor that taktd knows"
+    return "; ".join(faults[:3]) or "this machine has no power sensor that taktd knows"

@@ -73,8 +73,10 @@ class PowerSampler:
     def __call__(self) -> float:
         now_s, wanted = time.monotonic(), self._wanted()
         is_fast = any(channel.domain.name in wanted for channel in self._channels)
-        if is_fast and self._was_slow:
-            # A request has just woken it. A sample now would always fall into a request, and count for too much.
+        if self._was_slow and any(
+            item.domain.name in wanted and item.domain.shows_an_instant for item in self._channels
+        ):
+            # A request has just woken it. A counter must be read now, but an instant would always fall into a request.
             self._was_slow = False
             return random.uniform(0, self._period_s)
         if now_s - self._searched_s >= _SEARCH_PERIOD_S * (1 if self._search_again or not is_fast else 10):

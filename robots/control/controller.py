@@ -183,6 +183,8 @@ class Controller:
         record, hz = self._loop.record, float(self.hz)
         # This tick's action lasts one more period.
         margin_ms = None if command.holding else 1e3 * (command.queued_ticks + 1) / hz
+        if command.reason == "starved":
+            margin_ms = 0.0
         return RobotStatus(self.name, hz, margin_ms, record.executed_ticks, record.starved_ticks, self._episode)
 
     def _take_arrivals(self) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _REQUEST_TIMEOUT_S = 300.0
 _FIRST_READINGS_S = 1.0
+_RUN, _SECONDS = Path("energy-run.json"), 600
 _LOG_FLAGS: dict[str, tuple[Any, str, str, str]] = {
     "time": (str | None, "--time", "COLUMN", "The log's time, by name or by number from 1."),
     "power": (str | None, "--power", "COLUMN", "Its power."),
@@ -95,10 +96,10 @@ def calibrate(
     ] = None,
     log: Annotated[Path | None, typer.Option("--meter", metavar="LOG", help="A meter's log of the run.")] = None,
     reference: Annotated[str | None, typer.Option(metavar="DOMAIN", help="Or an on-board sensor, such as VIN.")] = None,
-    run: Annotated[Path, typer.Option(metavar="FILE", help="The run: recorded if it is not there.")] = Path(
-        "energy-run.json"
-    ),
-    seconds: Annotated[int, typer.Option(min=15, max=7200, help="How long to record.")] = 600,
+    run: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"The run: recorded if it is not there. For a meter: {_RUN}.")
+    ] = None,
+    seconds: Annotated[int | None, typer.Option(min=15, max=7200, help=f"Of the run. Default: {_SECONDS}.")] = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The profile. Default: where the daemon looks.")
     ] = None,
@@ -115,17 +116,32 @@ def calibrate(
     from taktd.telemetry.bridge.profile import default_path
     from taktd.telemetry.bridge.run import Run
     from taktd.telemetry.meter.log import read_meter_log
+    from taktd.telemetry.sensors.conditions import power_mode_name
 
     if log and reference:
         raise typer.BadParameter("give --meter or --reference, not both", param_hint="--reference")
-    if not os.path.lexists(run):
+
+    def profile_path(power_mode: str | None) -> Path:
+        path = output or default_path(power_mode)
+        if os.path.lexists(path) and not force:
+            raise CalibrationError(f"{path} exists. Replace it with --force, or name another with --output.")
+        return path
+
+    run = run or (None if reference else _RUN)
+    if run and os.path.lexists(run):
+        if bundle or seconds or not (log or reference):
+            raise CalibrationError(f"{run} holds a run already. Fit it with --meter LOG alone, or name another --run.")
+        recorded = files.load(Run, run)
+    else:
         if log and not bundle:
             raise CalibrationError(f"there is no run at {run}. Name it with --run, or give a BUNDLE to record one now.")
-        check_output(run, "--run")
-        _record(bundle or SIM_POLICY["fp32"], backend, sysfs_root, seconds, reference).save(run)
-    elif bundle or not (log or reference):
-        raise CalibrationError(f"{run} holds a run already. Fit it with --meter LOG alone, or name another with --run.")
-    recorded = files.load(Run, run)
+        if run:
+            check_output(run, "--run")
+        if log or reference:
+            profile_path(power_mode_name(sysfs_root))
+        recorded = _record(bundle or SIM_POLICY["fp32"], backend, sysfs_root, seconds or _SECONDS, reference)
+        if run:
+            recorded.save(run)
     if log:
         profile = fit.fit_to_meter(recorded, read_meter_log(log, options), trust_clock=not ignore_clock)
     elif reference:
@@ -134,9 +150,7 @@ def calibrate(
         next_step = f"Wrote {run}. Export the meter's log, then: taktd energy calibrate --run {run} --meter LOG"
         print_json({"run": str(run)}) if as_json else print_line(next_step)
         return
-    path = output or default_path(profile.power_mode)
-    if os.path.lexists(path) and not force:
-        raise CalibrationError(f"{path} exists. The run is kept in {run}: fit it again with --force or --output.")
+    path = profile_path(profile.power_mode)
     profile.save(path)
     print_json({"path": str(path)} | profile.model_dump()) if as_json else _print_profile(profile, path, bool(output))
 

@@ -132,6 +132,10 @@ def _print_ledger(ledger: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     columns = ["model", "robot", "episode", "joules", "busy s", "chunks", "actions", "J/chunk", "J/action"]
     print_table(columns, table, text_columns=3)
     print_line("\nA model's joules are those above idle. Its robots and their episodes are parts of it.")
+    if not ledger["live"]:
+        print_line(
+            f"Note: this stopped {ledger['behind_s']:,.0f} s ago, when its sensor or its profile went out of use."
+        )
     for note in ledger["notes"]:
         print_line(f"Note: {note}")
     print_line()

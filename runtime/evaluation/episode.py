@@ -26,6 +26,7 @@ class Outcome:
     succeeded: bool
     ticks: int
     starved_ticks: int
+    chunks: int
     smoothness: dict[str, list[float]]
 
 
@@ -50,6 +51,7 @@ def run_episode(robot: "SimRobot", client: Client, description: dict[str, Any], 
         binding, Settings(EVALUATED_MODES[cell.mode], cell.horizon), LatencyEstimate(cell.delay_ticks / HZ)
     )
     under_way: dict[int, tuple[int, Chunk]] = {}
+    chunks = 0
 
     def deliver(tick: int) -> None:
         if tick in under_way:
@@ -67,12 +69,13 @@ def run_episode(robot: "SimRobot", client: Client, description: dict[str, Any], 
                 robot=RobotStatus(cell.account),
             )
             under_way[tick + cell.delay_ticks] = request.id, chunk
+            chunks += 1
             deliver(tick)
         robot.act(loop.command(tick / HZ).action)
         if robot.succeeded:
             break
     smoothness = {name: list(loop.record.samples[name]) for name in SMOOTHNESS}
-    return Outcome(task.name, robot.succeeded, tick + 1, loop.record.report().starved_ticks, smoothness)
+    return Outcome(task.name, robot.succeeded, tick + 1, loop.record.report().starved_ticks, chunks, smoothness)
 
 
 def _observe(robot: "SimRobot", binding: Binding, control: str) -> dict[str, object]:

@@ -130,6 +130,7 @@ def _summarize(cell: Cell, outcomes: Sequence[Outcome], energy: dict[str, Any]) 
         return fmean(values) if values else None
 
     won = [outcome for outcome in outcomes if outcome.succeeded]
+    is_metered_whole = energy["chunks"] == sum(outcome.chunks for outcome in outcomes)
     return Result(
         cell=cell,
         episodes=len(outcomes),
@@ -138,7 +139,6 @@ def _summarize(cell: Cell, outcomes: Sequence[Outcome], energy: dict[str, Any]) 
         successes_by_task={task.name: sum(outcome.task == task.name for outcome in won) for task in TASKS},
         mean_ticks=mean([outcome.ticks for outcome in won]),
         starved_ticks=sum(outcome.starved_ticks for outcome in outcomes),
-        energy=energy
-        | {"j_per_success": energy["active_j"] / len(won) if won and energy["active_j"] is not None else None},
+        energy=energy | {"j_per_success": energy["active_j"] / len(won) if won and is_metered_whole else None},
         **{name: mean([value for outcome in outcomes for value in outcome.smoothness[name]]) for name in SMOOTHNESS},
     )

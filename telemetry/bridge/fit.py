@@ -105,7 +105,12 @@ def _fit(run: Run, domains: Sequence[Domain], reference: Series, start_s: float,
     values, watts = values[known], watts[known]
     curved, weights, misses = _best_model(values, watts, _warming(edges_s, known, values, watts))
     error, explained = _rms(misses) / max(watts.mean(), 1e-9), 1 - _rms(misses) ** 2 / max(watts.var(), 1e-12)
-    if explained < MIN_EXPLAINED or watts.std() < 0.01 * abs(watts.mean()) or watts.min() <= 0:
+    if watts.min() <= 0 or watts.std() < 0.01 * watts.mean():
+        raise CalibrationError(
+            f"the fit is poor: {name} does not follow the workload ({watts.min():.3g} to {watts.max():.3g} W). "
+            "Check that it measures this device, and that other programs leave the CPU free."
+        )
+    if explained < MIN_EXPLAINED:
         raise CalibrationError(
             f"the fit is poor: {name} does not follow the workload (the signals explain {max(explained, 0):.0%}). "
             "Check that it is of this run and this device alone, and that it reads at least every two seconds."

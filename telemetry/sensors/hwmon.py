@@ -18,6 +18,8 @@ _BOUNDARIES = {
     "VDDQ_VDD2_1V8AO": "memory",
 }
 _NOT_POWER = re.compile(r"NC|sum of shunt voltages|(sys)?pl\d|", re.IGNORECASE)
+# A rail that is switched off wavers around zero.
+_NOISE_BELOW_ZERO_W = -0.5
 # SPBM counts millijoules in 32 bits.
 _SPBM_WRAPS_AT_J = 2**32 / 1000
 
@@ -30,12 +32,19 @@ def find_rails(sysfs: Path) -> list[Channel]:
         try:
             for channel in _CHIPS[chip](folder) if chip in _CHIPS else ():
                 if not _NOT_POWER.fullmatch(channel.domain.name):
-                    channels.setdefault(channel.domain.name, channel)
+                    channels.setdefault(channel.domain.name, Channel(channel.domain, partial(_plausible, channel)))
         except SensorError as error:
             denied = error
     if not channels:
         raise denied or SensorError("absent", f"{sysfs} has no INA3221, INA238 or SPBM")
     return list(channels.values())
+
+
+def _plausible(channel: Channel) -> float:
+    value, domain = channel.read(), channel.domain
+    if value < _NOISE_BELOW_ZERO_W or (value <= 0 and domain.boundary in ("module", "board")):
+        raise SensorError("failed", f"it reads {value:g}, which cannot be")
+    return max(value, 0)
 
 
 def _ina3221(folder: Path) -> Iterator[Channel]:

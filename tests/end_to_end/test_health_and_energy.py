@@ -82,7 +82,8 @@ def test_a_robots_joules_reach_health_the_report_the_metrics_and_bench(fp32_bund
         assert "(idle)" in result.stdout and files["--plot"].read_bytes().startswith(b"\x89PNG")
         with files["--csv"].open(encoding="utf-8-sig", newline="") as file:
             episodes = [row for row in csv.DictReader(file) if row["episode"]]
-        assert [(row["robot"], row["chunks"]) for row in episodes] == [(f"'{NAME}", "30")] * 2
+        counts = [(row["robot"], row["chunks"], row["actions"]) for row in episodes]
+        assert counts == [(f"'{NAME}", "30", "240"), (f"'{NAME}", "30", "232")]
         assert sum(float(row["joules"]) for row in episodes) == pytest.approx(energy["active_j"])
 
         address = re.search("metrics on (.*)", daemon.log.read_text())[1]
@@ -167,7 +168,7 @@ def test_a_controller_reports_itself_and_late_answers_have_a_reason(fp32_bundle,
 
 
 @pytest.mark.parametrize(
-    ("peer", "hint"), [("closed", "taktd serve"), ("foreign", "another program"), ("keyed", "wants a key or")]
+    ("peer", "hint"), [("closed", "taktd serve"), ("foreign", "another program"), ("keyed", "wants a key")]
 )
 def test_f20_health_gives_a_hint_within_its_time_out(peer, hint, capsys):
     with zmq.Context() as context, context.socket(zmq.ROUTER if peer == "keyed" else zmq.PUB) as socket:

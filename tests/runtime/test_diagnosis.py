@@ -55,7 +55,7 @@ def test_a_robots_rate_margin_and_trouble():
     roster.note_request(None, "client 1", "arm", 0)
     for second, count in enumerate([500, 530, 560, 10]):
         status = RobotStatus("left", 30, margin_ms=200, executed=count)
-        executed.append(roster.note_request(status, "client 1", "arm", second / 2))
+        executed.append(roster.note_request(status, "client 1", "arm", second / 2)[0])
         roster.note_answer(status, 250 if second == 1 else 50, second / 2)
     (row,) = roster.health(2)
     assert executed == [0, 30, 30, 0]

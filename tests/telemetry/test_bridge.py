@@ -9,6 +9,7 @@ import pytest
 import energy_support as machines
 from doubles.powered_device import FLAWED, Sensor, calibrated_run, robot_at_work
 from support import DATA, wait_until
+from taktd.telemetry.books import Books
 from taktd.telemetry.bridge import files
 from taktd.telemetry.bridge.device import this_device
 from taktd.telemetry.bridge.fit import fit_to_meter, fit_to_sensor
@@ -19,6 +20,7 @@ from taktd.telemetry.meter.log import read_meter_log
 from taktd.telemetry.monitor import Monitor
 from taktd.telemetry.sensors.domain import Domain
 from taktd.telemetry.series import Series
+from taktd.telemetry.traces import Traces
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +109,19 @@ def test_a_fuller_sensor_can_stand_in_for_the_meter(recorded):
     assert (found.names, found.boundary, found.held_out_error < 0.03) == (["gpu0", "cpu_load"], "board", True)
     with pytest.raises(CalibrationError, match=r"no sensor of the whole device\. Those are: dc_input, pkg"):
         fit_to_sensor(run, "gpu0")
+
+
+def test_a_profile_yields_to_the_sensor_that_it_was_fitted_to():
+    books = Books(traces := Traces())
+    books.profile = files.load(Profile, DATA / "energy_v1/profile.json")
+    gpu, load, rail = files.load(Run, DATA / "energy_v1/run.json").domains
+    for second in range(6):
+        traces.add(gpu, second, 20)
+        traces.add(load, second, second)
+        if second < 2:
+            traces.add(rail, second, 50)
+            assert (books.power(second)["total_w"], books.power(second)["origin"]) == (50, "integrated")
+    assert (books.power(5)["total_w"], books.power(5)["origin"]) == (pytest.approx(29, rel=0.01), "calibrated estimate")
 
 
 def test_use_outside_the_calibrated_range_is_flagged(profile):

@@ -100,6 +100,31 @@ def test_rails_that_are_unknown_or_incomplete_give_no_total(tmp_path):
     assert (report["total_w"], "'garbage'" in report["reason"]) == (None, True)
 
 
+@pytest.mark.parametrize(
+    ("files", "total_w", "phrase"),
+    [
+        ({"curr1_input": -2000}, None, "VDD_IN: it reads -10"),
+        ({"curr1_input": 0}, None, "reads 0"),
+        ({"curr2_input": -8}, 10, ""),
+    ],
+)
+def test_an_impossible_reading_is_no_figure(tmp_path, files, total_w, phrase):
+    machines.write(machines.orin_nano(tmp_path) / "class/hwmon/hwmon1", **files)
+    report = reported(tmp_path / "sys")
+    assert (report["total_w"], phrase in (report["reason"] or "")) == (pytest.approx(total_w), True)
+    assert all((domain["watts"] or 0) >= 0 for domain in report["domains"])
+
+
+def test_a_counter_is_read_the_moment_that_work_begins(tmp_path):
+    found, wanted, sysfs = Traces(), set(), machines.x86(tmp_path)
+    sampler = sampling.PowerSampler(lambda: find_zones(sysfs), 0.1, found, lambda: wanted)
+    sampler()
+    wanted.add("package-0")
+    woken_s = time.monotonic()
+    sampler()
+    assert found.span_s(wanted)[1] >= woken_s
+
+
 def test_no_permission_differs_from_absent(tmp_path, monkeypatch):
     def guarded(path, *arguments, real=builtins.open, **options):
         if str(path).endswith("energy_uj"):  # Root may read anything, so a mode would not do.
@@ -208,6 +233,7 @@ def test_f26_sensors_that_come_late_hang_and_vanish_hold_up_nothing_else(tmp_pat
             wait_until(lambda: monitor.report()["total_w"] == pytest.approx(10))
         shutil.rmtree(sysfs / "bus")
         wait_until(lambda: monitor.report()["measured"] is None)
+        assert "the sensor 'nvml' hangs" in monitor.report()["warnings"][0]
         released.set()
         wait_until(lambda: monitor.report()["measured"])
 
