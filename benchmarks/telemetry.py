@@ -2,8 +2,8 @@
 
     python benchmarks/telemetry.py [BUNDLE]
 
-The sensors are files that imitate an AGX Orin's, so the time that a real I2C bus takes is left out. The daemons take
-turns in a shuffled order. A second daemon without telemetry shows the noise of the comparison.
+The sensors are files that imitate an AGX Orin's, so the time that a real I2C bus takes is left out. Two daemons take
+turns in a shuffled order. Identical processes differ by a per cent or two, so both are started anew for each trial.
 """
 
 import argparse
@@ -31,46 +31,49 @@ def cpu_seconds(pid: int) -> float:
     return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
+def trial(bundle: Path, sysfs: Path, seconds: float, idle_s: float) -> dict[str, float]:
+    settings = {"on": [f"--sysfs-root={sysfs}", "--metrics=0"], "off": ["--no-telemetry"]}
+    took_ms: dict[str, list[float]] = {name: [] for name in settings}
+    with ExitStack() as stack:
+        order = random.sample(list(settings), 2)
+        daemons = {name: stack.enter_context(launch_daemon([str(bundle), *settings[name]])) for name in order}
+        clients = {name: stack.enter_context(Client(daemon.endpoint, 60)) for name, daemon in daemons.items()}
+        observation = made_up_observation(clients["on"].describe_model()["inputs"])
+        end_s = time.monotonic() + seconds
+        while time.monotonic() < end_s:
+            for name in random.sample(order, 2):
+                robot = RobotStatus("bench", 30, 1e6, len(took_ms[name]), episode=1) if name == "on" else None
+                took_ms[name].append(clients[name].predict(observation, robot=robot).timing.round_trip_ms)
+        ratios = [on / off for on, off in zip(took_ms["on"], took_ms["off"], strict=True)]
+        result = {"median_ms": statistics.median(took_ms["off"]), "ratio": statistics.median(ratios)}
+        if idle_s:
+            time.sleep(_BACK_TO_SLEEP_S)
+            before_s = cpu_seconds(daemons["on"].process.pid)
+            time.sleep(idle_s)
+            result["idle_share_of_a_core"] = (cpu_seconds(daemons["on"].process.pid) - before_s) / idle_s
+            assert clients["on"].health()["models"][0]["energy"]["chunks"] == len(ratios)
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle", type=Path, nargs="?", default=SIM_POLICY["fp32"])
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--idle-seconds", type=float, default=30)
+    parser.add_argument("--trials", type=int, default=16)
+    parser.add_argument("--seconds", type=float, default=5, help="of each trial")
+    parser.add_argument("--idle-seconds", type=float, default=20)
     arguments = parser.parse_args()
-    with ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
         (orin_nano(root) / "bus/i2c/devices/1-0040/hwmon/hwmon1/name").unlink()  # Keeps its thermal zones and clocks.
-        on = [f"--sysfs-root={agx_orin(root)}", "--metrics=0"]
-        settings = {"on": on, "off": ["--no-telemetry"], "off again": ["--no-telemetry"]}
-        daemons = {
-            name: stack.enter_context(launch_daemon([str(arguments.bundle), *flags]))
-            for name, flags in settings.items()
-        }
-        clients = {name: stack.enter_context(Client(daemon.endpoint, 60)) for name, daemon in daemons.items()}
-        observation = made_up_observation(clients["on"].describe_model()["inputs"])
-        took_ms: dict[str, list[float]] = {name: [] for name in clients}
-        end_s = time.monotonic() + arguments.seconds
-        while time.monotonic() < end_s:
-            for name in random.sample(list(clients), len(clients)):
-                robot = RobotStatus("bench", 30, 1e6, len(took_ms[name]), episode=1) if name == "on" else None
-                took_ms[name].append(clients[name].predict(observation, robot=robot).timing.round_trip_ms)
-        time.sleep(_BACK_TO_SLEEP_S)
-        before_s = cpu_seconds(daemons["on"].process.pid)
-        time.sleep(arguments.idle_seconds)
-        idle_share = (cpu_seconds(daemons["on"].process.pid) - before_s) / arguments.idle_seconds
-        assert clients["on"].health()["models"][0]["energy"]["chunks"] == len(took_ms["on"])
-    result = {
-        "rounds": len(took_ms["on"]),
-        "median_ms": statistics.median(took_ms["off"]),
-        "idle_share_of_a_core": idle_share,
+        idles_s = [arguments.idle_seconds] + [0] * (arguments.trials - 1)
+        trials = [trial(arguments.bundle, agx_orin(root), arguments.seconds, idle_s) for idle_s in idles_s]
+    ratios = [found["ratio"] for found in trials]
+    summary = {
+        "median_ms": statistics.median(found["median_ms"] for found in trials),
+        "ratio": statistics.fmean(ratios),
+        "standard_error": statistics.stdev(ratios) / len(ratios) ** 0.5,
     }
-    for name in ("on", "off again"):
-        ratios = [ours / theirs for ours, theirs in zip(took_ms[name], took_ms["off"], strict=True)]
-        result[name] = {
-            "median_ratio": statistics.median(ratios),
-            "ratio_of_means": sum(took_ms[name]) / sum(took_ms["off"]),
-        }
-    print(json.dumps(result, indent=2))
+    print(json.dumps(trials[0] | summary, indent=2))
 
 
 if __name__ == "__main__":

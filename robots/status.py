@@ -1,7 +1,6 @@
 """What a robot tells the daemon about itself, for health and the energy accounts. It changes no action."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from taktd.robots.errors import ErrorCode, failure
@@ -9,6 +8,13 @@ from taktd.robots.wire import shown
 
 MAX_NAME_CHARS = 64
 _LARGEST = 2**53
+_NUMBERS: dict[str, Any] = {
+    "hz": int | float,
+    "margin_ms": int | float,
+    "executed": int,
+    "starved": int,
+    "episode": int,
+}
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,8 @@ class RobotStatus:
             raise failure(code, f"'robot': expected a map, got {shown(entry)}")
         if not isinstance(name := entry.get("name"), str) or not 0 < len(name) <= MAX_NAME_CHARS:
             raise failure(code, f"the robot's name: expected 1 to {MAX_NAME_CHARS} characters, got {shown(name)}")
-        known = {field.name: entry[field.name] for field in fields(cls)[1:] if entry.get(field.name) is not None}
+        known = {key: entry[key] for key in _NUMBERS if entry.get(key) is not None}
         for key, value in known.items():
-            is_number = isinstance(value, int | float if key in ("hz", "margin_ms") else int)
-            if not is_number or isinstance(value, bool) or not (math.isfinite(value) and 0 <= value < _LARGEST):
+            if not isinstance(value, _NUMBERS[key]) or isinstance(value, bool) or not 0 <= value < _LARGEST:
                 raise failure(code, f"the robot's {key}: expected a number from 0 up, got {shown(value)}")
         return cls(name, **known)

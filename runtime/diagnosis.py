@@ -1,6 +1,5 @@
 """Whether a model has become slow, and the likely cause. It keeps no clock."""
 
-import statistics
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -39,13 +38,13 @@ class PaceWatch:
         self._latest: tuple[Slowdown | None, float] = None, 0.0
 
     def add(self, kind: Hashable, engine_ms: float, now_s: float) -> None:
-        history = self._histories.setdefault(kind, _History())
+        history = self._histories[kind] = self._histories.get(kind) or _History()
         self._histories.move_to_end(kind)
         if len(self._histories) > _KINDS_OF_REQUEST:
             self._histories.popitem(last=False)
         history.recent_ms.append(engine_ms)
         history.count += 1
-        usual_ms = statistics.median(history.recent_ms)
+        usual_ms = sorted(history.recent_ms)[len(history.recent_ms) // 2]
         if history.count % _BLOCK == 0 and (history.best is None or usual_ms < history.best[0]):
             history.best = usual_ms, self._conditions()
         best = history.best

@@ -38,7 +38,7 @@ class Roster:
             if status is not None:
                 self._robots.pop(peer, None)  # A controller's first requests only time the model.
             status = status or RobotStatus(peer)
-            robot = self._robots.setdefault(status.name, _Robot(status, model))
+            robot = self._robots[status.name] = self._robots.get(status.name) or _Robot(status, model)
             self._robots.move_to_end(status.name)
             if len(self._robots) > MAX_ROBOTS:
                 self._robots.popitem(last=False)

@@ -1,5 +1,6 @@
 """What a sensor measures, and why it may have nothing to say."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,11 @@ class Channel:
 
 def read_text(path: Path) -> str:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a third of the cost, and it is read often)
-            return file.read(4096).decode(errors="replace").strip(" \n\0")
+        descriptor = os.open(path, os.O_RDONLY)  # Path.read_text costs several times as much, and this runs often.
+        try:
+            return os.read(descriptor, 4096).decode(errors="replace").strip(" \n\0")
+        finally:
+            os.close(descriptor)
     except PermissionError as cause:
         raise SensorError("no_permission", f"this user may not read {path}") from cause
     except FileNotFoundError as cause:

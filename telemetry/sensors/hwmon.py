@@ -48,13 +48,14 @@ def _plausible(channel: Channel) -> float:
 
 
 def _ina3221(folder: Path) -> Iterator[Channel]:
-    def watts(number: int) -> float:
-        return read_number(folder / f"in{number}_input", 1e-3) * read_number(folder / f"curr{number}_input", 1e-3)
+    def watts(millivolts: Path, milliamps: Path) -> float:
+        return read_number(millivolts, 1e-3) * read_number(milliamps, 1e-3)
 
     # Its higher channels are shunt voltages and sums.
     for number in (1, 2, 3):
         if (label := folder / f"in{number}_label").exists():
-            yield Channel(_power(read_text(label), "ina3221"), partial(watts, number))
+            files = folder / f"in{number}_input", folder / f"curr{number}_input"
+            yield Channel(_power(read_text(label), "ina3221"), partial(watts, *files))
 
 
 def _ina238(folder: Path) -> Iterator[Channel]:

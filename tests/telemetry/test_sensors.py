@@ -1,6 +1,5 @@
 """Each machine's total, by hand; and what is said when there is none."""
 
-import builtins
 import os
 import shutil
 import threading
@@ -126,13 +125,13 @@ def test_a_counter_is_read_the_moment_that_work_begins(tmp_path):
 
 
 def test_no_permission_differs_from_absent(tmp_path, monkeypatch):
-    def guarded(path, *arguments, real=builtins.open, **options):
+    def guarded(path, *arguments, real=os.open, **options):
         if str(path).endswith("energy_uj"):  # Root may read anything, so a mode would not do.
             raise PermissionError(13, "Permission denied")
         return real(path, *arguments, **options)
 
     sysfs = machines.x86(tmp_path)
-    monkeypatch.setattr(builtins, "open", guarded)
+    monkeypatch.setattr(os, "open", guarded)
     install_nvml(monkeypatch, Init=pynvml.NVMLError_NoPermission)
     report = reported(sysfs)
     assert (report["total_w"], {domain["cause"] for domain in report["domains"]}) == (None, {"no_permission"})
