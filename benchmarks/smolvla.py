@@ -152,7 +152,7 @@ def main() -> None:
         for precision, bundle in bundles.items():
             if not bundle.exists():
                 # No calibration data is given, so every case is one that calibration has not seen.
-                taktd("convert", arguments.checkpoint, bundle, "--precision", precision)
+                taktd("convert", arguments.checkpoint, bundle, "--precision", precision, "--for", "cpu")
         result = run(arguments.checkpoint, bundles, arguments.lerobot_python, arguments.rounds, arguments.threads)
     print(json.dumps(result, indent=2))
 

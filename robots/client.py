@@ -65,7 +65,7 @@ class Client:
         Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
         `model` may be left out if the daemon serves one. Without `noise`, the daemon draws it.
         The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives.
-        `robot` is for the daemon's health and energy accounts; a Controller sends it.
+        `robot` is for the daemon's queue, health and energy accounts; a Controller sends it.
         """
         started_s = time.monotonic()
         request = self._prediction_request(observation, model, noise=noise, prefix=prefix)

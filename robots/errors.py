@@ -13,6 +13,7 @@ ErrorCode = Literal[
     "not_ready",
     "busy",
     "expired",
+    "superseded",
     "shutting_down",
     "unreachable",
     "timeout",
@@ -61,7 +62,16 @@ _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
         "infeasible",
     ),
     ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol"),
-    UnavailableError: ("not_ready", "busy", "expired", "shutting_down", "unreachable", "timeout", "connection_lost"),
+    UnavailableError: (
+        "not_ready",
+        "busy",
+        "expired",
+        "superseded",
+        "shutting_down",
+        "unreachable",
+        "timeout",
+        "connection_lost",
+    ),
     ModelError: ("inference_failed", "device_error", "out_of_memory", "device_lost", "internal"),
 }
 

@@ -1,4 +1,4 @@
-"""What a robot tells the daemon about itself, for health and the energy accounts. It changes no action."""
+"""What a robot tells the daemon about itself, for the queue's order, health and energy. It changes no action."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -35,7 +35,7 @@ _CODES: dict[type[Exception], ErrorCode] = {
     DeviceError: "device_error",
     InferenceError: "inference_failed",
 }
-_DROPS = ("expired", "busy", "shutting_down")
+_DROPS = ("expired", "superseded", "busy", "shutting_down")
 _LOADING: Key = ("(loading)",)
 _IN_HEALTH = ("name", "kind", "family", "backend", "device", "precision", "emulated", "fingerprint")
 
@@ -159,8 +159,6 @@ class ServedModel:
         if robot and executed and episode != robot.episode:  # Those were the last episode's last actions.
             with self._monitor.busy(self._account_of(replace(robot, episode=episode))) as span:
                 span.actions, executed = executed, 0
-        if queue_ms > request.budget_ms:
-            raise failure("expired", f"waited {queue_ms:.0f} ms behind other requests, longer than the time-out")
         with self._monitor.busy(self._account_of(robot)) as span:
             span.actions = executed
             observation = decode_jpegs(request.observation)

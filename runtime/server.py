@@ -121,7 +121,7 @@ class Server:
             self._outbox.append(envelope + reply)
             self._wake()
 
-        self._service.handle(frames[1:] if delimited else frames, f"client {identity[-3:].hex()}", send)
+        self._service.handle(frames[1:] if delimited else frames, f"client {identity.hex()}", send)
 
     def _flush(self) -> None:
         while self._outbox:

@@ -13,9 +13,10 @@ from taktd.robots import wire
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
 from taktd.runtime.health import Health
-from taktd.runtime.requests import PredictRequest, parse_predict, request_id
+from taktd.runtime.requests import parse_predict, request_id
+from taktd.runtime.schedule import MAX_WAITING
 from taktd.runtime.served import ServedModel
-from taktd.runtime.worker import MAX_WAITING, Job, Worker
+from taktd.runtime.worker import Job, Worker
 
 _log = logging.getLogger("taktd")
 
@@ -30,7 +31,7 @@ class Service:
         self._instance = secrets.token_hex(8)
 
     def handle(self, frames: Sequence[Buffer], peer: str, send: Send) -> None:
-        """Calls `send` exactly once: now, or later from the worker thread."""
+        """Calls `send` exactly once: now, or later from any thread."""
         received_s = time.perf_counter()
         identifier = None
 
@@ -42,7 +43,8 @@ class Service:
             identifier = request_id(message)
             operation = message.header.get("op")
             if operation == "predict":
-                self._submit(parse_predict(message, peer), received_s, respond)
+                request = parse_predict(message, peer)
+                self._worker.submit(Job(self._model_named(request.model), request, received_s, respond))
             elif operation == "describe":
                 respond(Message(self._describe()))
             elif operation == "health":
@@ -58,16 +60,6 @@ class Service:
         except Exception as error:  # One request's bug must not take the daemon from the other robots.
             _log.exception("unexpected failure on a request")
             respond(failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details"))
-
-    def _submit(
-        self, request: PredictRequest, received_s: float, respond: Callable[[Message | TaktdError], None]
-    ) -> None:
-        model = self._model_named(request.model)
-        try:
-            self._worker.submit(Job(model, request, received_s, respond))
-        except TaktdError as error:
-            model.count(error)
-            raise
 
     def _model_named(self, name: str | None) -> ServedModel:
         if name is None and len(self._models) == 1:

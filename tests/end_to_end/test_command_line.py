@@ -117,12 +117,14 @@ def test_users_text_stays_text_on_any_terminal(bundle):
         assert shown in result.stdout
 
 
-def test_health_of_a_running_daemon(daemon):
-    report = printed_json("health", "--endpoint", daemon.endpoint)
+def test_health_of_a_running_daemon(fp32_bundle):
+    # Its own daemon: a shared one is rightly degraded if a busy machine has slowed other tests' requests.
+    with launch_daemon([f"arm={fp32_bundle}"]) as daemon:
+        report = printed_json("health", "--endpoint", daemon.endpoint)
+        assert "cpu fp32" in taktd("health", "--endpoint", daemon.endpoint).stdout
     (model,) = report["models"]
     assert (report["status"], model["name"], model["kind"], model["backend"]) == ("ok", "arm", "policy", "cpu")
     assert model["verification"]["answers_from"] == ["lerobot"]
-    assert "cpu fp32" in taktd("health", "--endpoint", daemon.endpoint).stdout
 
 
 def test_health_without_a_daemon():

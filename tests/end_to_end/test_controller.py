@@ -247,4 +247,4 @@ def test_closing_ends_the_ticks_and_the_thread(counting, at_zero):
         wait_until(lambda: "taktd-link" not in [thread.name for thread in threading.enumerate()])
         with pytest.raises(RequestError, match="closed"):
             controller.step(at_zero)
-        assert client.health()["status"] == "ok"
+        assert client.describe()["ready"]

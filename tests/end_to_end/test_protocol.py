@@ -2,7 +2,8 @@
 
 import random
 import socket
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 
 import msgpack
 import numpy as np
@@ -124,20 +125,49 @@ def test_every_corrupted_header_gets_exactly_one_reply_and_none_is_a_crash(daemo
         assert_good_request_works(peer)
 
 
+@contextmanager
+def held_in_a_request(daemon):
+    """Yields the connection whose slow request is running, and a client."""
+    with connected(daemon.endpoint) as peer, Client(daemon.endpoint) as client:
+        peer.send_multipart(request(id=0))
+        wait_until(lambda: client.health()["busy"])
+        yield peer, client
+
+
+def outcome(peer):
+    reply = msgpack.unpackb(peer.recv_multipart()[1])
+    return reply["id"], reply.get("error", {}).get("code", "answered")
+
+
 def test_the_queue_is_bounded_and_shutdown_answers_every_request(slow_bundle):
+    frames = request()
+    with launch_daemon([str(slow_bundle)]) as daemon, ExitStack() as stack:
+        others = [stack.enter_context(connected(daemon.endpoint)) for _ in range(19)]
+        first, _ = stack.enter_context(held_in_a_request(daemon))
+        poller = zmq.Poller()
+        for peer in others:
+            poller.register(peer, zmq.POLLIN)
+            peer.send_multipart(frames)
+        wait_until(lambda: len(poller.poll(0)) >= 3)
+        daemon.process.terminate()
+        assert Counter(outcome(peer)[1] for peer in others) == {"shutting_down": 16, "busy": 3}
+        assert (outcome(first), daemon.process.wait(30)) == ((0, "answered"), 0)
+
+
+def test_f19_of_a_flood_only_the_newest_runs_and_an_urgent_robot_goes_before_it(slow_bundle):
+    flood, urgent = [request(id=number) for number in range(1, 101)], request(robot={"name": "arm", "margin_ms": 1})
     with (
         launch_daemon([str(slow_bundle)]) as daemon,
-        connected(daemon.endpoint) as peer,
-        Client(daemon.endpoint) as client,
+        connected(daemon.endpoint) as robot,
+        held_in_a_request(daemon) as (peer, client),
     ):
-        frames = [request(id=number) for number in range(20)]
-        peer.send_multipart(frames[0])
-        wait_until(lambda: client.health()["busy"])
-        for message in frames[1:]:
+        for message in flood:
             peer.send_multipart(message)
-        replies = [msgpack.unpackb(peer.recv_multipart()[1]) for _ in range(3)]
-        daemon.process.terminate()
-        replies += [msgpack.unpackb(peer.recv_multipart()[1]) for _ in range(17)]
-        assert daemon.process.wait(30) == 0
-    outcomes = {reply["id"]: reply.get("error", {}).get("code", "answered") for reply in replies}
-    assert [outcomes[number] for number in range(20)] == ["answered"] + ["shutting_down"] * 16 + ["busy"] * 3
+        assert [outcome(peer) for _ in range(99)] == [(number, "superseded") for number in range(1, 100)]
+        robot.send_multipart(urgent)
+        assert outcome(peer) == (0, "answered")
+        urgent_reply, newest_reply = robot.recv_multipart(), peer.recv_multipart()
+        assert client.health()["models"][0]["drops"] == {"superseded": 99}
+    urgent_header, newest_header = (msgpack.unpackb(reply[1]) for reply in (urgent_reply, newest_reply))
+    assert (newest_header["id"], newest_reply[2]) == (100, urgent_reply[2])
+    assert newest_header["timing"]["queue_ms"] > urgent_header["timing"]["daemon_ms"]

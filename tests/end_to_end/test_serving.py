@@ -96,7 +96,7 @@ def test_bad_input_is_an_error_at_the_client_and_the_next_request_works(client, 
         client.predict({name: value for name, value in (observation | change).items() if value is not ...})
     assert caught.value.code == code
     assert_lerobots_actions(client.predict(observation, noise=noise).actions)
-    assert client.health()["status"] == "ok"
+    assert client.health()["models"][0]["fault"] is None
 
 
 def test_f14_an_extra_camera_is_logged_once_and_on_each_chunk(client, observation, caplog):
