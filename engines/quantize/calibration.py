@@ -88,11 +88,17 @@ class _ProbedSession:
 
 
 def _add_probes(graph: Graph) -> None:
-    for value in values_at_risk(graph) if graph.portable else ():
-        graph.output(f"range:{value.name}", graph.op("ReduceMax", graph.op("Abs", value), keepdims=0), [])
-    for name, node in quantizable_products(graph).items():
-        x = node.inputs[0]
-        size = graph.op("Abs", x)
-        probes = [("peak", "ReduceMax", size), ("mean", "ReduceMean", x), ("magnitude", "ReduceMean", size)]
-        for figure, reduction, operand in probes[: 3 if graph.portable else 2]:
-            graph.output(f"{figure}:{name}", graph.op(reduction, operand, ints(0, 1), keepdims=0), [name])
+    at_risk, products = set(values_at_risk(graph) if graph.portable else ()), quantizable_products(graph)
+    # ONNX Runtime computes the output that was added last first. In the other order, the whole network would run
+    # before any probe, and every tensor in it would have to be kept.
+    for node in reversed(list(graph.ir)):
+        for value in (value for value in (*node.outputs, *node.inputs) if value in at_risk):
+            if value.producer() in (node, None):
+                at_risk.remove(value)
+                graph.output(f"range:{value.name}", graph.op("ReduceMax", graph.op("Abs", value), keepdims=0), [])
+        if (name := str(node.name)) in products:
+            x = node.inputs[0]
+            size = graph.op("Abs", x)
+            probes = [("peak", "ReduceMax", size), ("mean", "ReduceMean", x), ("magnitude", "ReduceMean", size)]
+            for figure, reduction, operand in probes[: 3 if graph.portable else 2]:
+                graph.output(f"{figure}:{name}", graph.op(reduction, operand, ints(0, 1), keepdims=0), [name])
