@@ -27,6 +27,13 @@ class Precision(str, Enum):
     nvfp4 = "nvfp4"
 
 
+def _sysfs_folder(path: Path) -> Path:
+    """A sandbox may have no /sys, which only means that there are no sensors."""
+    if path != Path("/sys") and not path.is_dir():
+        raise typer.BadParameter(f"{path} is not a folder")
+    return path.resolve()
+
+
 BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that `taktd convert` wrote.")]
 BackendOption = Annotated[BackendName, typer.Option(help="What runs the model. auto takes the best that works.")]
 EmulateFlag = Annotated[
@@ -34,10 +41,7 @@ EmulateFlag = Annotated[
 ]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. Default: one per core.")]
 EndpointOption = Annotated[str, typer.Option(metavar="URL", help="The daemon's address.")]
-SysfsOption = Annotated[
-    Path,
-    typer.Option(metavar="DIR", exists=True, file_okay=False, resolve_path=True, help="What stands for /sys."),
-]
+SysfsOption = Annotated[Path, typer.Option(metavar="DIR", callback=_sysfs_folder, help="What stands for /sys.")]
 ProfilesOption = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE", help="From `taktd energy calibrate`. Repeatable. Default: those that it has stored."),

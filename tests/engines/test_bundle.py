@@ -6,6 +6,7 @@ import re
 import pytest
 
 import support
+from gpu_support import TOY_OBSERVATION
 from support import DATA, edited_json, load
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.convert import ConvertOptions, convert
@@ -124,3 +125,10 @@ def test_a_bundle_of_format_version_1_still_gives_lerobots_actions():
     report = load(DATA / "bundle_v1").prove()
     assert len(report.cases) == 2
     assert report.action_rms_sigma <= 0.04
+
+
+def test_a_bundle_of_format_version_2_still_gives_its_answers():
+    """An imported y = 2x, with a GPU's tensors and no instruction."""
+    model = load(DATA / "bundle_v2")
+    assert model.prove().passed
+    assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
