@@ -61,7 +61,7 @@ def written_kernels(spec: PolicySpec, stages: Sequence[Stage], folder: Path) -> 
         infer_types(graph)
         for node in graph.ir:
             if count := _written_operations(node):
-                key = stage.name, node.op_type, weight_format(node)
+                key = stage.name, node.op_type, _weight_format(node)
                 calls[key] += runs
                 operations[key] += runs * count
     return [
@@ -70,7 +70,7 @@ def written_kernels(spec: PolicySpec, stages: Sequence[Stage], folder: Path) -> 
     ]
 
 
-def weight_format(product: ir.Node) -> str:
+def _weight_format(product: ir.Node) -> str:
     weight: Value | None = product.inputs[1]
     assert weight is not None
     dtype = weight.dtype

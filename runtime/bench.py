@@ -9,6 +9,7 @@ import numpy as np
 
 from taktd.robots import Chunk, Client, RobotStatus
 from taktd.robots.observations import made_up_observation
+from taktd.runtime.metering import await_idle_power, settled_energy
 from taktd.telemetry.latency import percentiles_ms
 
 _TOTALS = ("round_trip_ms", "transfer_ms", "queue_ms", "decode_ms", "engine_ms")
@@ -16,8 +17,6 @@ _TOTALS = ("round_trip_ms", "transfer_ms", "queue_ms", "decode_ms", "engine_ms")
 
 def bench(client: Client, model: str | None, task: str, requests: int, warmup: int) -> dict[str, Any]:
     """One request at a time, back to back."""
-    from taktd.runtime.metering import await_idle_power, settled_energy
-
     description, robot = client.describe_model(model), RobotStatus(f"bench {secrets.token_hex(3)}")
     observation = made_up_observation(description["inputs"], task)
     await_idle_power(client, description)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from taktd.runtime import diagnosis
+from taktd.runtime.metering import model_energy
 from taktd.runtime.roster import Roster
 from taktd.runtime.served import ServedModel
 from taktd.runtime.worker import Worker
@@ -28,10 +29,10 @@ class Health:
         energy, conditions = self._monitor.report(), self._monitor.conditions
         models = {model.name: model.health() for model in self._models}
         robots = self._roster.health(now_s)
-        for name, model in models.items():
-            model["energy"] = model_energy(energy, model, name)
+        for model in models.values():
+            model["energy"] = model_energy(energy, model)
         for robot in robots:
-            robot["energy"] = model_energy(energy, models[robot["model"]], robot["model"], robot["name"])
+            robot["energy"] = model_energy(energy, models[robot["model"]], robot["name"])
 
         causes = [cause for model in models.values() for cause in model["causes"]]
         causes += [
@@ -64,31 +65,3 @@ class Health:
             for row in ledger["history"]:
                 row["end_s"] -= self._started_s
         return report
-
-
-def model_energy(
-    energy: dict[str, Any], description: dict[str, Any], model: str, robot: str | None = None
-) -> dict[str, Any]:
-    """One account of the widest ledger, or the reason why there is none."""
-    figures = dict.fromkeys(("active_j", "busy_s", "chunks", "j_per_chunk", "j_per_action", "boundary", "origin"))
-    ledger = next(iter(energy["ledgers"]), None)
-    if reason := why_unmetered(energy, description):
-        return figures | {"reason": reason}
-    for account in ledger["accounts"] if ledger else ():
-        if (account["model"], account["robot"], account["episode"]) == (model, robot, None):
-            return {key: (ledger | account)[key] for key in figures} | {"reason": None}
-    return figures | {"reason": next(iter(ledger["notes"] if ledger else ()), "no request has been metered yet")}
-
-
-def why_unmetered(energy: dict[str, Any], description: dict[str, Any]) -> str | None:
-    """Why no waiting will give this model a figure."""
-    live = (ledger for ledger in energy["ledgers"] if ledger["live"])
-    widest = next(live, None) or energy["bridged"] or energy["measured"]
-    if widest is None:
-        return str(energy["reason"])
-    if description["emulated"]:
-        return "the model is emulated, so its energy says nothing"
-    on_cpu = description["backend"] == "cpu"
-    if widest["boundary"] == ("gpu" if on_cpu else "cpu"):
-        return f"only the {widest['boundary'].upper()} is measured, and the model does not run there"
-    return None

@@ -26,6 +26,10 @@ class PredictRequest:
     peer: str
     """Stands for the connection."""
 
+    @property
+    def margin_ms(self) -> float | None:
+        return self.robot.margin_ms if self.robot else None
+
 
 def request_id(message: Message) -> int:
     identifier = message.header.get("id")

@@ -141,8 +141,7 @@ class ServedModel:
 
     def _note_answer(self, request: PredictRequest, engine_ms: float, queue_ms: float, took_ms: float) -> None:
         self._roster.note_answer(request.robot, took_ms, time.monotonic())
-        margin_ms = request.robot.margin_ms if request.robot else None
-        deadline_ms = request.budget_ms if margin_ms is None else min(margin_ms, request.budget_ms)
+        deadline_ms = request.budget_ms if request.margin_ms is None else min(request.margin_ms, request.budget_ms)
         with self._lock:
             self._answered += 1
             self._engine_ms.append(engine_ms)

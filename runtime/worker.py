@@ -44,8 +44,7 @@ class Worker:
 
     def submit(self, job: Job) -> None:
         request = job.request
-        margin_ms = request.robot.margin_ms if request.robot else None
-        waiting = Waiting(job, (request.peer, job.model.name), job.received_s, request.budget_ms, margin_ms)
+        waiting = Waiting(job, (request.peer, job.model.name), job.received_s, request.budget_ms, request.margin_ms)
         with self._changed:
             if self._stopping:
                 dropped = [(job, _shutting_down())]

@@ -92,15 +92,18 @@ class Books:
         }
 
     def missing_signals(self, now_s: float) -> list[str]:
-        working = {domain.name for domain in self._traces.domains(now_s)[0]}
+        working = self._working(now_s)
         return [name for name in self.profile.names if name not in working] if self.profile else []
 
     def _usable_profile(self, now_s: float) -> Profile | None:
         """An estimate never stands in for the sensor that it was fitted to while that still works."""
-        working = {domain.name for domain in self._traces.domains(now_s)[0]}
-        if self.profile is None or self.profile.reference in working or self.missing_signals(now_s):
+        working = self._working(now_s)
+        if self.profile is None or self.profile.reference in working or not working.issuperset(self.profile.names):
             return None
         return self.profile
+
+    def _working(self, now_s: float) -> set[str]:
+        return {domain.name for domain in self._traces.domains(now_s)[0]}
 
     def _gauges(self, now_s: float) -> list[_Gauge]:
         gauges = []

@@ -66,7 +66,7 @@ class _Window:
 
 
 class Ledger:
-    """idle + active + unsplit = measured + correction. The last two of those are zero but for `notes`' reasons."""
+    """idle + active + unsplit = measured + correction. Where unsplit or correction grows, a note says why."""
 
     def __init__(self, averaging_s: float = 0.0, blind_period_s: float | None = None) -> None:
         self.measured_j = self.correction_j = self.idle_j = self.active_j = self.seconds = 0.0

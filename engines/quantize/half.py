@@ -17,16 +17,16 @@ from taktd.engines.graph.portable import HALVABLE
 # float16 ends at 65,504, and the robot will see larger values than calibration did.
 MAX_PEAK = 65504 / 4
 
-MOVES_VALUES = frozenset(
+_MOVES_VALUES = frozenset(
     ("Reshape", "Transpose", "Split", "Concat", "Gather", "Slice", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Pad")
 )
-_FOLLOWS_ITS_INPUTS = MOVES_VALUES | {"Add", "Mul", "Gelu", "Sigmoid", "Relu"}
+_FOLLOWS_ITS_INPUTS = _MOVES_VALUES | {"Add", "Mul", "Gelu", "Sigmoid", "Relu"}
 
 
 def values_at_risk(graph: Graph) -> list[Value]:
     """The values whose size decides what may be narrowed."""
     infer_types(graph)
-    computing = (node for node in _nodes_to_narrow(graph, ()) if node.op_type not in MOVES_VALUES)
+    computing = (node for node in _nodes_to_narrow(graph, ()) if node.op_type not in _MOVES_VALUES)
     values = (value for node in computing for value in (*_float_inputs(node), *node.outputs))
     return list(dict.fromkeys(value for value in values if not is_constant(value)))
 

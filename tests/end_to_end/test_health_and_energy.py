@@ -28,22 +28,39 @@ NAME = "=SUM(1)\n\x1b[2J[b]left"
 
 
 @contextmanager
-def drawing_with_load(sysfs, pid):
-    """The input rail shows 10 W, and 20 W while that process has lately used the CPU."""
-    done, chip = threading.Event(), sysfs / "class/hwmon/hwmon1"
+def repeating(action, pause_s):
+    done = threading.Event()
 
-    def follow():
-        ticks = []
-        while not done.wait(0.05):
-            ticks.append(sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])))
-            machines.write(chip, curr1_input=4000 if ticks[-1] - ticks[max(len(ticks) - 4, 0)] > 2 else 2000)
+    def repeat():
+        while not done.wait(pause_s):
+            action()
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(follow)
+        pool.submit(repeat)
         try:
             yield
         finally:
             done.set()
+
+
+def drawing_with_load(sysfs, pid):
+    """The input rail shows 10 W, and 20 W while that process has lately used the CPU."""
+    ticks, chip = [], sysfs / "class/hwmon/hwmon1"
+
+    def follow():
+        ticks.append(sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])))
+        machines.write(chip, curr1_input=4000 if ticks[-1] - ticks[max(len(ticks) - 4, 0)] > 2 else 2000)
+
+    return repeating(follow, 0.05)
+
+
+def running_a_fraction_of_the_time(pid):
+    def pause():
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(0.05)
+        os.kill(pid, signal.SIGCONT)
+
+    return repeating(pause, 0.01)
 
 
 def test_a_robots_joules_reach_health_the_report_the_metrics_and_bench(fp32_bundle, observation, tmp_path):
@@ -123,24 +140,6 @@ def test_f24_a_slower_power_mode_degrades_health_and_is_named(slow_bundle, obser
     for phrase in ("changed from MAXN to MODE_30W", "gpu at 612 of 612 MHz", "51 °C", f"{margin_ms:.0f}"):
         assert phrase in result.stdout
     assert margin_ms < 600_000 - max(took_ms)
-
-
-@contextmanager
-def running_a_fraction_of_the_time(pid):
-    done = threading.Event()
-
-    def throttle():
-        while not done.wait(0.01):
-            os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.05)
-            os.kill(pid, signal.SIGCONT)
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(throttle)
-        try:
-            yield
-        finally:
-            done.set()
 
 
 def test_a_controller_reports_itself_and_late_answers_have_a_reason(fp32_bundle, observation):
