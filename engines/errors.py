@@ -26,12 +26,36 @@ class FormatError(BackendError):
     """The backend works, but this GPU or TensorRT cannot run the bundle's number format or plan."""
 
 
+class ConfigError(EngineError):
+    """The daemon's configuration cannot be used."""
+
+
 class CaseError(EngineError):
     """A reference or calibration case cannot be used."""
 
 
 class InputError(EngineError):
     """An observation does not fit the model."""
+
+
+class PromptError(InputError):
+    """A segmenter's points or boxes cannot be used."""
+
+
+class LatentError(InputError):
+    """A latent does not fit the world model."""
+
+
+class ActionsError(InputError):
+    """A sequence of actions does not fit the world model, or is too long."""
+
+
+class TooLargeError(InputError):
+    """The answer would be larger than a reply may be."""
+
+
+class UnsupportedError(InputError):
+    """The model lacks the part that the request needs."""
 
 
 class InferenceError(EngineError):

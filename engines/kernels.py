@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,13 @@ import onnx_ir as ir
 
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Kernel, Stage
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.graph.inference import infer_types
-from taktd.engines.policy.host import HostRunner
-from taktd.engines.policy.pipeline import Policy
-from taktd.engines.verify.cases import Case
+from taktd.engines.policy.host import Session
 
 _FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 _INTEGER_PRODUCTS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger")
+_INTEGER_CONVOLUTION = "QLinearConv"
 _ATTENTION = ("MultiHeadAttention", "Attention")
 _FORMATS = {
     ir.DataType.FLOAT: "fp32",
@@ -32,32 +30,36 @@ _FORMATS = {
 }
 
 
-def trace_kernels(spec: PolicySpec, stages: Sequence[Stage], folder: Path, case: Case) -> list[Kernel]:
+def trace_kernels(
+    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[tuple[Stage, Session]]], object]
+) -> list[Kernel]:
     """The trace is of the graphs as ONNX Runtime has optimised them, not of the files."""
     with tempfile.TemporaryDirectory() as scratch:
         backend = CpuBackend(trace_folder=Path(scratch))
-        sessions = [(stage, backend.load(folder / stage.file)) for stage in stages]
-        Policy(spec, HostRunner(spec, sessions), folder).predict(case.observation, case.noise)
-        traces = {stage.name: session.end_trace() for stage, session in sessions}
+        sessions = [(stage, backend.load(folder / stage.file, shares_memory=True)) for stage in stages]
+        run(sessions)
+        traces = {stage: session.end_trace() for stage, session in sessions}
     kernels = []
     for stage, trace in traces.items():
         calls = Counter(call["op_name"] for call in trace)
         for operator, count in calls.items():
             operations = sum(_operations(call) for call in trace if call["op_name"] == operator)
-            precision = "int8" if operator in _INTEGER_PRODUCTS else "fp32"
+            if operator == _INTEGER_CONVOLUTION:
+                operations = count * _mean_convolution(Graph.load(folder / stage.file))
+            precision = "int8" if operator in (*_INTEGER_PRODUCTS, _INTEGER_CONVOLUTION) else "fp32"
             if operations:
                 kernels.append(
-                    Kernel(stage=stage, operator=operator, precision=precision, calls=count, operations=operations)
+                    Kernel(stage=stage.name, operator=operator, precision=precision, calls=count, operations=operations)
                 )
     return kernels
 
 
-def written_kernels(spec: PolicySpec, stages: Sequence[Stage], folder: Path) -> list[Kernel]:
+def written_kernels(stages: Sequence[Stage], folder: Path, runs_per_request: Callable[[str], int]) -> list[Kernel]:
     """What the graphs ask for, by the format of each product's weights. The GPU's builder picks the kernels."""
     calls: Counter[tuple[str, str, str]] = Counter()
     operations: Counter[tuple[str, str, str]] = Counter()
     for stage in (stage for stage in stages if not stage.is_plan):
-        graph, runs = Graph.load(folder / stage.file), spec.runs_per_request(stage.role)
+        graph, runs = Graph.load(folder / stage.file), runs_per_request(stage.role)
         infer_types(graph)
         for node in graph.ir:
             if count := _written_operations(node):
@@ -68,6 +70,13 @@ def written_kernels(spec: PolicySpec, stages: Sequence[Stage], folder: Path) -> 
         Kernel(stage=key[0], operator=key[1], precision=key[2], calls=calls[key], operations=count)
         for key, count in operations.items()
     ]
+
+
+def _mean_convolution(graph: Graph) -> int:
+    """The trace leaves out the shape of weights that have been packed."""
+    infer_types(graph)
+    counts = [_written_operations(node) for node in graph.ir if node.op_type == _INTEGER_CONVOLUTION]
+    return sum(counts) // len(counts)
 
 
 def _weight_format(product: ir.Node) -> str:
@@ -83,11 +92,16 @@ def _weight_format(product: ir.Node) -> str:
 
 
 def _written_operations(node: ir.Node) -> int:
-    if node.op_type not in ("MatMul", "Gemm", "Conv"):
+    if node.op_type not in ("MatMul", "Gemm", "Conv", _INTEGER_CONVOLUTION):
         return 0
-    shapes = [value.shape if value else None for value in (*node.inputs[:2], node.outputs[0])]
+    weight = node.inputs[3 if node.op_type == _INTEGER_CONVOLUTION else 1]
+    shapes = [value.shape if value else None for value in (node.inputs[0], weight, node.outputs[0])]
     known = [list(shape.numpy()) for shape in shapes if shape is not None and shape.is_static()]
-    return _product_operations(node.op_type, known[:2], known[2]) if len(known) == len(shapes) else 0
+    return (
+        _product_operations(node.op_type.removeprefix("QLinear"), known[:2], known[2])
+        if len(known) == len(shapes)
+        else 0
+    )
 
 
 def _operations(call: dict[str, Any]) -> int:
@@ -103,7 +117,7 @@ def _product_operations(operator: str, inputs: list[list[int]], output: list[int
         depth = inputs[0][-1]
     elif operator in _ATTENTION:
         depth = 2 * inputs[1][1]  # Scores, then the weighted sum, each over all keys.
-    elif operator == "Conv":
+    elif operator in ("Conv", "FusedConv"):
         depth = math.prod(inputs[1][1:])
     else:
         return 0

@@ -1,35 +1,83 @@
 """From float32 graphs to a bundle's variants: one for the CPU's kernels, one for a GPU's."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Generic, Protocol, TypeVar
 
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
-from taktd.engines.bundle.manifest import EMULATION, Calibration, Precision, Stage, Tolerance, Variant
-from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.bundle.manifest import EMULATION, Calibration, Limits, Precision, Stage, Tolerance, Variant
 from taktd.engines.errors import CaseError, CheckpointError
+from taktd.engines.families.recipe import StageRecipe
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.tensorrt_rules import FIRST_WITH_FP4, OLDEST, violations
 from taktd.engines.kernels import trace_kernels, written_kernels
-from taktd.engines.policy.pipeline import Policy
+from taktd.engines.options import CPU_PRECISIONS, CUDA_PRECISIONS, Target
+from taktd.engines.policy.host import Session
 from taktd.engines.progress import Progress, announced
 from taktd.engines.quantize.calibration import calibrate
+from taktd.engines.quantize.convolutions import quantize_for_cpu
 from taktd.engines.quantize.explicit import lower_precision
 from taktd.engines.quantize.int8 import quantize_graph
-from taktd.engines.verify.cases import Case
-from taktd.engines.verify.compare import Report, compare
 
-Target = Literal["cpu", "gpu"]
 
-CPU_PRECISIONS = ("fp32", "int8")
-# ONNX Runtime's CUDA provider would run Q/DQ nodes as float arithmetic with rounding: an emulation.
-CUDA_PRECISIONS = ("fp32", "fp16")
+class _Verdict(Protocol):
+    @property
+    def failures(self) -> list[str]: ...
+
+
+Verdict = TypeVar("Verdict", bound=_Verdict, covariant=True)
+
+
+class Subject(Protocol[Verdict]):
+    """A model of any kind, with the cases that it is judged on."""
+
+    @property
+    def cases(self) -> Sequence[Any]: ...
+
+    @property
+    def calibration_cases(self) -> Sequence[Any]: ...
+
+    def run(self, sessions: Sequence[tuple[Stage, Session]], case: Any) -> None: ...
+
+    def runs_per_request(self, role: str) -> int: ...
+
+    def judge(self, stages: Sequence[Stage], backend: CpuBackend, activity: str, progress: Progress) -> Verdict: ...
 
 
 def stage_file(precision: Precision, name: str, target: Target) -> str:
     return f"{precision}/{name}{'.gpu' if target == 'gpu' else ''}.onnx"
+
+
+def write_float_stages(
+    parts: Sequence[StageRecipe],
+    target: Target,
+    folder: Path,
+    progress: Progress,
+    *,
+    shares_with_cpu: bool = False,
+    precision: Precision = "fp32",
+) -> list[Stage]:
+    stages = []
+    for part in parts:
+        progress(f"Building the {part.name} graph for the {target.upper()}")
+        stage = Stage(name=part.name, role=part.role, file=stage_file(precision, part.name, target))
+        stages.append(stage if part.rate == "same" else stage.model_copy(update={"rate": part.rate}))
+        sharing = folder / stage_file("fp32", part.name, "cpu") if shares_with_cpu else None
+        part.build(target == "gpu").save(folder / stage.file, sharing=sharing)
+    return stages
+
+
+def remove_other_graphs(folder: Path, variants: Sequence[Variant]) -> None:
+    kept = {(folder / stage.file).with_suffix("") for variant in variants for stage in variant.stages}
+    for path in list(folder.glob("fp32/*")):
+        if path.with_suffix("") not in kept:
+            path.unlink()
+    with contextlib.suppress(OSError):  # It still holds some.
+        (folder / "fp32").rmdir()
 
 
 def weighed(stage: Stage, folder: Path) -> Stage:
@@ -46,18 +94,15 @@ def weighed(stage: Stage, folder: Path) -> Stage:
 
 
 @dataclass(frozen=True)
-class VariantMaker:
-    spec: PolicySpec
+class VariantMaker(Generic[Verdict]):
+    subject: Subject[Verdict]
     folder: Path
     precision: Precision
-    tolerance: Tolerance
-    cases: Sequence[Case]
-    """With answers."""
-    calibration_cases: Sequence[Case]
+    tolerance: Tolerance | Limits
     calibration: Calibration | None
     progress: Progress
 
-    def make(self, target: Target, float_stages: Sequence[Stage]) -> tuple[Variant, Report]:
+    def make(self, target: Target, float_stages: Sequence[Stage]) -> tuple[Variant, Verdict]:
         """Raises unless the variant is accurate enough. A GPU's is judged by emulating it."""
         stages = float_stages if self.precision == "fp32" else self._lowered(target, float_stages)
         if target == "gpu":
@@ -65,10 +110,13 @@ class VariantMaker:
         report = self._verified(target, stages)
         self.progress("Counting the arithmetic")
         if target == "cpu":
-            backends, kernels = ["cpu"], trace_kernels(self.spec, stages, self.folder, self.cases[0])
+            backends, kernels = (
+                ["cpu"],
+                trace_kernels(stages, self.folder, partial(self.subject.run, case=self.subject.cases[0])),
+            )
         else:
             backends = ["tensorrt", *(["cuda"] if self.precision in CUDA_PRECISIONS else []), EMULATION]
-            kernels = written_kernels(self.spec, stages, self.folder)
+            kernels = written_kernels(stages, self.folder, self.subject.runs_per_request)
         variant = Variant(
             precision=self.precision,
             backends=backends,
@@ -80,13 +128,21 @@ class VariantMaker:
         return variant, report
 
     def _lowered(self, target: Target, stages: Sequence[Stage]) -> list[Stage]:
-        cases = announced(self.calibration_cases, f"Calibrating for the {target.upper()}", self.progress)
-        statistics = calibrate(self.spec, stages, self.folder, cases)
+        def run_all(probes: Sequence[tuple[Stage, Session]]) -> None:
+            for case in announced(
+                self.subject.calibration_cases, f"Calibrating for the {target.upper()}", self.progress
+            ):
+                self.subject.run(probes, case)
+
+        statistics = calibrate(stages, self.folder, run_all)
         lowered = []
         for stage in stages:
             self.progress(f"Quantizing the {stage.name} graph to {self.precision}")
             graph = Graph.load(self.folder / stage.file)
+            if stage.name not in statistics:
+                raise CheckpointError(f"no calibration case reaches the {stage.name} stage. A video model needs clips.")
             if target == "cpu":
+                quantize_for_cpu(graph, statistics[stage.name].convolutions)
                 quantize_graph(graph, statistics[stage.name].products)
             else:
                 lower_precision(graph, self.precision, stage.role, statistics[stage.name])
@@ -103,15 +159,14 @@ class VariantMaker:
                     "Choose another --precision, or leave the GPU out with --for cpu."
                 )
 
-    def _verified(self, target: Target, stages: Sequence[Stage]) -> Report:
-        policy = Policy.load(self.spec, stages, self.folder, CpuBackend() if target == "cpu" else EmulatingBackend())
-        cases = announced(self.cases, f"Verifying for the {target.upper()}", self.progress)
-        refusal = f"{self.precision} is not accurate enough for this policy on a {target.upper()}"
+    def _verified(self, target: Target, stages: Sequence[Stage]) -> Verdict:
+        backend = CpuBackend() if target == "cpu" else EmulatingBackend()
+        refusal = f"{self.precision} is not accurate enough for this model on a {target.upper()}"
         try:
-            report = compare(policy, cases, self.tolerance, self.calibration.case_digests if self.calibration else ())
+            report = self.subject.judge(stages, backend, f"Verifying for the {target.upper()}", self.progress)
         except CaseError as error:  # The float32 graph has answered it, so this is an overflow.
             raise CheckpointError(f"{refusal}: {error} Calibrate on such cases, or use --precision fp32.") from error
-        if not report.passed:
+        if report.failures:
             raise CheckpointError(
                 f"{refusal}: {'; '.join(report.failures)}. Calibrate on your robot's data with --calibration, use a "
                 "higher --precision, or accept more with --tolerance."

@@ -8,6 +8,8 @@ from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.control.record import RunReport
 from taktd.robots.control.verdict import Verdict
 from taktd.robots.errors import ModelError, ProtocolError, RequestError, TaktdError, UnavailableError
+from taktd.robots.futures import Decoded, Encoded, Imagined
+from taktd.robots.masks import Mask, Prompt, Segmentation
 from taktd.robots.status import RobotStatus
 
 __all__ = [
@@ -15,13 +17,19 @@ __all__ = [
     "Client",
     "Command",
     "Controller",
+    "Decoded",
+    "Encoded",
+    "Imagined",
     "Joint",
     "Limits",
+    "Mask",
     "ModelError",
+    "Prompt",
     "ProtocolError",
     "RequestError",
     "RobotStatus",
     "RunReport",
+    "Segmentation",
     "TaktdError",
     "Timing",
     "UnavailableError",

@@ -15,9 +15,10 @@ class Timing:
     daemon_ms: float
     """From the daemon's receipt to its reply: queue, decode, engine, and a little between them."""
     queue_ms: float
+    """Before its first stage, and between its stages."""
     decode_ms: float
     engine_ms: float
-    """From the raw observation to actions in robot units."""
+    """From the raw observation to the answer, such as actions in robot units."""
     stages_ms: dict[str, float]
     """`engine_ms`, split up."""
 

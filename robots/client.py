@@ -5,22 +5,28 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import zmq
+from numpy.typing import ArrayLike, NDArray
 
 from taktd.robots.chunk import Chunk, Timing
 from taktd.robots.connection import Connection
 from taktd.robots.errors import failure
+from taktd.robots.futures import Decoded, Encoded, Imagined
+from taktd.robots.masks import Prompt, Segmentation, masks_in, prompt_entries
 from taktd.robots.observations import as_value, as_values
 from taktd.robots.status import RobotStatus
 from taktd.robots.wire import DEFAULT_ENDPOINT, Message, Value, shown
 
 _log = logging.getLogger("taktd.client")
 _STARTING_POLL_S = 0.1
+_TIMES = ("daemon_ms", "queue_ms", "decode_ms", "engine_ms", "stages_ms")
+_Origin = tuple[Timing, str, str, str]
+"""With the model's name and fingerprint, and the daemon's instance."""
 
 
 class Client:
@@ -63,12 +69,12 @@ class Client:
         """Get an action chunk. While the daemon is starting, this waits for it, up to the time-out.
 
         Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
-        `model` may be left out if the daemon serves one. Without `noise`, the daemon draws it.
+        `model` may be left out if the daemon serves one policy. Without `noise`, the daemon draws it.
         The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives.
         `robot` is for the daemon's queue, health and energy accounts; a Controller sends it.
         """
         started_s = time.monotonic()
-        request = self._prediction_request(observation, model, noise=noise, prefix=prefix)
+        request = self._request("predict", model, as_values(observation), noise=noise, prefix=prefix)
         if not isinstance(delay_rows, int | np.integer) or not 0 <= delay_rows < 2**63:
             raise failure("invalid_argument", f"delay_rows: expected an integer from 0 up, got {shown(delay_rows)}")
         if prefix is not None:
@@ -76,17 +82,85 @@ class Client:
         if robot is not None:
             entry = vars(robot) if isinstance(robot, RobotStatus) else robot
             request.header["robot"] = vars(RobotStatus.read(entry, "invalid_argument"))
-        with self._turn(timeout_s) as deadline_s:
-            encoding_s = time.monotonic() - started_s
-            self._await_ready(deadline_s)
-            sent_s = time.monotonic()
-            request.header["budget_ms"] = max(1e3 * (deadline_s - sent_s), 0.0)
-            chunk = _chunk(self._exchange(request, deadline_s), sent_s - encoding_s)
+        with self._answer(request, started_s, timeout_s) as (reply, origin):
+            actions = _floats(reply, "actions")
+            if actions.ndim != 2 or not np.isfinite(actions).all():
+                raise ValueError("actions must be a finite matrix")
+            chunk = Chunk(actions, *origin, tuple(reply.header["warnings"]))
         if chunk.warnings != self._logged_warnings:
             self._logged_warnings = chunk.warnings
             for warning in chunk.warnings:
                 _log.warning("%s", warning)
         return chunk
+
+    def segment(
+        self,
+        frame: object,
+        prompts: Prompt | Sequence[Prompt] = (),
+        *,
+        points: ArrayLike | None = None,
+        box: ArrayLike | None = None,
+        candidates: bool = False,
+        model: str | None = None,
+        timeout_s: float | None = None,
+    ) -> Segmentation:
+        """Masks at the frame's own size: one for each prompt, or for each label if the model takes no prompts.
+
+        `points` and `box` are short for one Prompt. `candidates` gives each prompt's alternatives, the best first.
+        """
+        started_s, request = time.monotonic(), self._request("segment", model, None)
+        request.header["frame"] = request.attach("frame", self._compressed(as_value("frame", frame)))
+        request.header |= {"prompts": prompt_entries(prompts, points, box), "candidates": bool(candidates)}
+        with self._answer(request, started_s, timeout_s) as (reply, origin):
+            return Segmentation(masks_in(reply), *origin)
+
+    def encode(
+        self, observation: Mapping[str, object], *, model: str | None = None, timeout_s: float | None = None
+    ) -> Encoded:
+        """A world model's latent for an observation. A video model also takes a clip, (frames, height, width, 3)."""
+        started_s = time.monotonic()
+        with self._answer(self._request("encode", model, as_values(observation)), started_s, timeout_s) as (
+            reply,
+            origin,
+        ):
+            return Encoded(_floats(reply, "latent"), reply.header["latent_space"], *origin)
+
+    def imagine(
+        self,
+        start: Mapping[str, object] | Encoded | ArrayLike,
+        actions: ArrayLike,
+        *,
+        frames: bool = False,
+        model: str | None = None,
+        timeout_s: float | None = None,
+    ) -> Imagined:
+        """What follows an observation or a latent. Actions are (steps, joints), or (sequences, steps, joints)."""
+        started_s, checked = time.monotonic(), as_value("actions", actions)
+        if isinstance(start, Mapping):
+            request = self._request("imagine", model, as_values(start), actions=checked)
+        else:
+            latent, space = _latents_of(start)
+            request = self._request("imagine", model, None, latent=latent, actions=checked)
+            request.header["latent_space"] = space
+        request.header["frames"] = bool(frames)
+        with self._answer(request, started_s, timeout_s) as (reply, origin):
+            rewards, values = (reply.header[name] and _floats(reply, name) for name in ("rewards", "values"))
+            pictures = _frames(reply) if frames else None
+            return Imagined(_floats(reply, "latents"), rewards, values, pictures, reply.header["latent_space"], *origin)
+
+    def decode(
+        self, latents: Encoded | Imagined | ArrayLike, *, model: str | None = None, timeout_s: float | None = None
+    ) -> Decoded:
+        """A frame for each latent. A video model takes several as one clip, and gives all of its frames."""
+        started_s, (array, space) = time.monotonic(), _latents_of(latents)
+        request = self._request("decode", model, None, latents=array)
+        request.header["latent_space"] = space
+        with self._answer(request, started_s, timeout_s) as (reply, origin):
+            return Decoded(_frames(reply), *origin)
+
+    def twin(self) -> "Client":
+        """Another client with the same settings, whose requests do not wait for this one's."""
+        return Client(self.endpoint, self.timeout_s, jpeg_quality=self._jpeg_quality)
 
     def describe(self, *, timeout_s: float | None = None) -> dict[str, Any]:
         """The daemon's limits, and each model's inputs and outputs."""
@@ -94,9 +168,10 @@ class Client:
             return self._ask("describe", deadline_s)
 
     def describe_model(self, model: str | None = None, *, timeout_s: float | None = None) -> dict[str, Any]:
-        """One entry of `describe()["models"]`. The name may be left out if the daemon serves one."""
+        """One entry of `describe()["models"]`. The name may be left out if there is one model, or one policy."""
         models: list[dict[str, Any]] = self.describe(timeout_s=timeout_s)["models"]
         chosen = [entry for entry in models if model in (None, entry["name"])]
+        chosen = [entry for entry in chosen if entry["kind"] == "policy"] or chosen
         if len(chosen) != 1:
             names, came = ", ".join(shown(entry["name"]) for entry in models), shown(model) if model else "no name"
             raise failure("unknown_model", f"model: expected one of {names}, got {came}")
@@ -147,6 +222,26 @@ class Client:
         finally:
             self._lock.release()
 
+    @contextmanager
+    def _answer(self, request: Message, started_s: float, timeout_s: float | None) -> Iterator[tuple[Message, _Origin]]:
+        """A model's reply. What goes wrong while the caller reads it is the daemon's fault."""
+        with self._turn(timeout_s) as deadline_s:
+            encoding_s = time.monotonic() - started_s
+            self._await_ready(deadline_s)
+            sent_s = time.monotonic()
+            request.header["budget_ms"] = max(1e3 * (deadline_s - sent_s), 0.0)
+            reply = self._exchange(request, deadline_s)
+        try:
+            header = reply.header
+            parts = {key: header["timing"][key] for key in _TIMES}
+            timing = Timing(1e3 * (time.monotonic() - sent_s + encoding_s), **parts)
+            yield reply, (timing, header["model"], header["fingerprint"], header["instance"])
+        except (KeyError, TypeError, ValueError) as cause:
+            expected = (
+                "an action chunk" if request.header["op"] == "predict" else f"the result of {request.header['op']}"
+            )
+            raise failure("bad_message", f"expected {expected} in the daemon's reply: {cause!r}") from cause
+
     def _await_ready(self, deadline_s: float) -> None:
         """The handshake, once per connection: frames go only to a daemon that has answered and is ready."""
         while not self._is_ready:
@@ -181,13 +276,16 @@ class Client:
             self._connection.close()
         self._connection, self._is_ready = None, False
 
-    def _prediction_request(self, observation: Mapping[str, object], model: str | None, **arrays: object) -> Message:
+    def _request(
+        self, operation: str, model: str | None, observation: Mapping[str, Value] | None, **arrays: object
+    ) -> Message:
         if not isinstance(model, str | None):
             raise failure("invalid_argument", f"model: expected a name, got {shown(model)}")
-        request = Message({"op": "predict", "model": model})
-        request.header["observation"] = {
-            name: request.attach(name, self._compressed(value)) for name, value in as_values(observation).items()
-        }
+        request = Message({"op": operation, "model": model})
+        if observation is not None:
+            request.header["observation"] = {
+                name: request.attach(name, self._compressed(value)) for name, value in observation.items()
+            }
         for field, array in arrays.items():
             if array is not None:
                 request.header[field] = request.attach(field, as_value(field, array))
@@ -209,18 +307,15 @@ def _checked_timeout(timeout_s: float) -> float:
     return timeout_s
 
 
-def _chunk(reply: Message, started_s: float) -> Chunk:
-    header = reply.header
-    try:
-        actions = np.array(reply.value("actions", header["actions"]), np.float32)
-        if actions.ndim != 2 or not np.isfinite(actions).all():
-            raise ValueError("actions must be a finite matrix")
-        timing = {
-            key: header["timing"][key] for key in ("daemon_ms", "queue_ms", "decode_ms", "engine_ms", "stages_ms")
-        }
-        identity = header["model"], header["fingerprint"], header["instance"]
-        return Chunk(
-            actions, Timing(1e3 * (time.monotonic() - started_s), **timing), *identity, tuple(header["warnings"])
-        )
-    except (KeyError, TypeError, ValueError) as cause:
-        raise failure("bad_message", f"expected an action chunk in the daemon's reply: {cause!r}") from cause
+def _latents_of(given: object) -> tuple[Value, str | None]:
+    if isinstance(given, Encoded | Imagined):
+        return given.latent if isinstance(given, Encoded) else given.latents, given.latent_space
+    return as_value("latent", given), None
+
+
+def _floats(reply: Message, name: str) -> NDArray[np.float32]:
+    return np.array(reply.value(name, reply.header[name]), np.float32)
+
+
+def _frames(reply: Message) -> NDArray[np.uint8]:
+    return np.array(reply.value("frames", reply.header["frames"]), np.uint8)

@@ -4,6 +4,9 @@ from typing import Literal
 
 ErrorCode = Literal[
     "invalid_observation",
+    "invalid_prompt",
+    "invalid_latent",
+    "invalid_actions",
     "unknown_model",
     "too_large",
     "invalid_argument",
@@ -14,6 +17,7 @@ ErrorCode = Literal[
     "busy",
     "expired",
     "superseded",
+    "no_room",
     "shutting_down",
     "unreachable",
     "timeout",
@@ -54,6 +58,9 @@ class ModelError(TaktdError):
 _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
     RequestError: (
         "invalid_observation",
+        "invalid_prompt",
+        "invalid_latent",
+        "invalid_actions",
         "unknown_model",
         "too_large",
         "invalid_argument",
@@ -67,6 +74,7 @@ _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
         "busy",
         "expired",
         "superseded",
+        "no_room",
         "shutting_down",
         "unreachable",
         "timeout",

@@ -9,7 +9,7 @@ from taktd.runtime import diagnosis
 from taktd.runtime.metering import model_energy
 from taktd.runtime.roster import Roster
 from taktd.runtime.served import ServedModel
-from taktd.runtime.worker import Worker
+from taktd.runtime.worker import Workers
 from taktd.telemetry.memory import resident_memory
 from taktd.telemetry.monitor import Monitor
 
@@ -18,14 +18,14 @@ class Health:
     """Any thread may ask, and none waits for a model or a sensor."""
 
     def __init__(
-        self, models: Sequence[ServedModel], worker: Worker, monitor: Monitor, roster: Roster, warnings: Sequence[str]
+        self, models: Sequence[ServedModel], workers: Workers, monitor: Monitor, roster: Roster, warnings: Sequence[str]
     ) -> None:
         self.version = version("taktd")
-        self._models, self._worker, self._monitor, self._roster = models, worker, monitor, roster
+        self._models, self._workers, self._monitor, self._roster = models, workers, monitor, roster
         self._warnings, self._started_s = list(warnings), time.monotonic()
 
     def report(self) -> dict[str, Any]:
-        now_s, ready = time.monotonic(), self._worker.ready
+        now_s, ready = time.monotonic(), self._workers.ready
         energy, conditions = self._monitor.report(), self._monitor.conditions
         models = {model.name: model.health() for model in self._models}
         robots = self._roster.health(now_s)
@@ -49,8 +49,8 @@ class Health:
             "status": "starting" if not ready else "degraded" if causes else "ok",
             "version": self.version,
             "uptime_s": now_s - self._started_s,
-            "busy": self._worker.busy,
-            "waiting": self._worker.waiting,
+            "busy": self._workers.busy,
+            "waiting": self._workers.waiting,
             "memory": resident_memory(),
             "causes": causes,
             "warnings": warnings,

@@ -46,7 +46,7 @@ def await_idle_power(client: Client, description: dict[str, Any]) -> None:
         time.sleep(_POLL_S)
 
 
-def settled_energy(client: Client, owners: Sequence[tuple[dict[str, Any], str]]) -> list[dict[str, Any]]:
+def settled_energy(client: Client, owners: Sequence[tuple[dict[str, Any], str | None]]) -> list[dict[str, Any]]:
     """For each model's description and robot's name. Call it after the last request: the ledger runs behind."""
     ended_s = time.monotonic()
     while True:

@@ -18,7 +18,7 @@ from taktd.runtime.health import Health
 from taktd.runtime.roster import Roster
 from taktd.runtime.served import ServedModel
 from taktd.runtime.service import Service
-from taktd.runtime.worker import Worker
+from taktd.runtime.worker import Workers
 from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
@@ -40,6 +40,8 @@ class Server:
         insecure: bool,
         warnings: Sequence[str],
     ) -> None:
+        bundles = [choice.bundle for choice in placement.choices]
+        models = [ServedModel(*named, bundles, monitor) for named in zip(names, placement.choices, strict=True)]
         self._context: zmq.Context[Any] = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
         self._router.linger = _LAST_REPLIES_MS
@@ -60,15 +62,14 @@ class Server:
         self._outbox: deque[list[Buffer]] = deque()
         self._stop_requested = False
         roster = Roster()
-        models = [ServedModel(*named, monitor, roster) for named in zip(names, placement.choices, strict=True)]
-        self._worker = Worker(models, placement, on_change=self._wake)
-        self.health = Health(models, self._worker, monitor, roster, warnings)
-        self._service = Service(models, self._worker, self.health)
+        self._workers = Workers(models, placement, on_change=self._wake)
+        self.health = Health(models, self._workers, monitor, roster, warnings)
+        self._service = Service(models, self._workers, self.health, monitor, roster)
 
     def run(self) -> bool:
         """Serve from the main thread until SIGINT or SIGTERM. Raises if a model cannot be loaded.
 
-        Returns False if the worker is still inside a model, which cannot be interrupted.
+        Returns False if a worker is still inside a model, which cannot be interrupted.
         """
         # A signal may land on any thread; the descriptor wakes this one, where Python runs the handler.
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -78,28 +79,29 @@ class Server:
         poller.register(self._router, zmq.POLLIN)
         poller.register(self._woken.fileno(), zmq.POLLIN)
         _log.info("listening on %s", self.endpoint)
-        self._worker.start()
+        self._workers.start()
         try:
             self._serve(poller)
             self._drain(poller)
         finally:
             self._context.destroy()
-        if self._worker.failure is not None:
-            raise self._worker.failure
-        return self._worker.finished
+        if self._workers.failure is not None:
+            raise self._workers.failure
+        return self._workers.finished
 
     def _serve(self, poller: zmq.Poller) -> None:
         announced = False
-        while not (self._stop_requested or self._worker.finished):
+        while not (self._stop_requested or self._workers.failure):
             self._pump(poller, timeout_ms=None)
-            if self._worker.ready and not announced:
+            if self._workers.ready and not announced:
                 announced = True
                 _log.info("ready on %s", self.endpoint)
 
     def _drain(self, poller: zmq.Poller) -> None:
-        self._worker.stop()
+        self._workers.stop()
         deadline_s = time.monotonic() + _DRAIN_S
-        while self._worker.ready and not self._worker.finished and time.monotonic() < deadline_s:
+        waits = self._workers.ready or self._workers.failure is not None
+        while waits and not self._workers.finished and time.monotonic() < deadline_s:
             self._pump(poller, timeout_ms=100)
         self._flush()
 

@@ -9,14 +9,19 @@ from typing import Any
 import msgpack
 
 from taktd.engines.errors import listing
+from taktd.engines.segmentation.prompts import MAX_PROMPTS
+from taktd.engines.world.inputs import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENCES
 from taktd.robots import wire
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
 from taktd.runtime.health import Health
-from taktd.runtime.requests import parse_predict, request_id
+from taktd.runtime.job import Job
+from taktd.runtime.requests import OPERATIONS, Request, parse_request, request_id
+from taktd.runtime.roster import Roster
 from taktd.runtime.schedule import MAX_WAITING
 from taktd.runtime.served import ServedModel
-from taktd.runtime.worker import Job, Worker
+from taktd.runtime.worker import Workers
+from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
 
@@ -24,10 +29,11 @@ Send = Callable[[list[Buffer]], None]
 
 
 class Service:
-    def __init__(self, models: Sequence[ServedModel], worker: Worker, health: Health) -> None:
+    def __init__(
+        self, models: Sequence[ServedModel], workers: Workers, health: Health, monitor: Monitor, roster: Roster
+    ) -> None:
         self._models = {model.name: model for model in models}
-        self._worker = worker
-        self._health = health
+        self._workers, self._health, self._monitor, self._roster = workers, health, monitor, roster
         self._instance = secrets.token_hex(8)
 
     def handle(self, frames: Sequence[Buffer], peer: str, send: Send) -> None:
@@ -42,9 +48,10 @@ class Service:
             message = Message.decode(frames)
             identifier = request_id(message)
             operation = message.header.get("op")
-            if operation == "predict":
-                request = parse_predict(message, peer)
-                self._worker.submit(Job(self._model_named(request.model), request, received_s, respond))
+            if isinstance(operation, str) and operation in OPERATIONS:
+                request = parse_request(message, peer)
+                model = self._model_for(request, operation)
+                self._workers.submit(Job(model, request, received_s, respond, self._monitor, self._roster))
             elif operation == "describe":
                 respond(Message(self._describe()))
             elif operation == "health":
@@ -52,22 +59,28 @@ class Service:
             elif operation == "energy":
                 respond(Message(self._health.energy()))
             else:
-                raise failure(
-                    "bad_message", f"'op': expected 'predict', 'describe', 'health' or 'energy', got {shown(operation)}"
-                )
+                known = listing([*OPERATIONS, "describe", "health", "energy"])
+                raise failure("bad_message", f"'op': expected one of {known}, got {shown(operation)}")
         except TaktdError as error:
             respond(error)
         except Exception as error:  # One request's bug must not take the daemon from the other robots.
             _log.exception("unexpected failure on a request")
             respond(failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details"))
 
-    def _model_named(self, name: str | None) -> ServedModel:
-        if name is None and len(self._models) == 1:
-            return next(iter(self._models.values()))
-        if name is None or name not in self._models:
-            came = "no name" if name is None else shown(name)
-            raise failure("unknown_model", f"model: expected one of {listing(self._models)}, got {came}")
-        return self._models[name]
+    def _model_for(self, request: Request, operation: str) -> ServedModel:
+        """The name may be left out if only one model is of the kind."""
+        name, able = request.model, [name for name, model in self._models.items() if model.kind == request.kind]
+        if name in able or (name is None and len(able) == 1):
+            return self._models[able[0] if name is None else name]
+        if name is not None and name in self._models:
+            problem = (
+                f"{shown(name)} is a {self._models[name].kind} model, and {operation} needs a {request.kind} model"
+            )
+            raise failure("incompatible_model", f"{problem}; this daemon has {listing(able)}")
+        if not able:
+            raise failure("unknown_model", f"{operation} needs a {request.kind} model, and this daemon serves none")
+        came = "no name" if name is None else shown(name)
+        raise failure("unknown_model", f"model: expected one of {listing(able)}, got {came}")
 
     def _encode(self, outcome: Message | TaktdError, identifier: int | None) -> list[Buffer]:
         if isinstance(outcome, TaktdError):
@@ -80,13 +93,17 @@ class Service:
     def _describe(self) -> dict[str, Any]:
         return {
             "version": self._health.version,
-            "ready": self._worker.ready,
+            "ready": self._workers.ready,
             "limits": {
                 "header_bytes": wire.MAX_HEADER_BYTES,
                 "payload_bytes": wire.MAX_PAYLOAD_BYTES,
                 "message_bytes": wire.MAX_MESSAGE_BYTES,
                 "payloads": wire.MAX_PAYLOADS,
                 "waiting_requests": MAX_WAITING,
+                "prompts": MAX_PROMPTS,
+                "horizon_steps": MAX_HORIZON,
+                "action_sequences": MAX_SEQUENCES,
+                "clip_frames": MAX_CLIP_FRAMES,
             },
             "models": [model.description for model in self._models.values()],
         }

@@ -1,74 +1,71 @@
-"""The thread that owns the device: it loads the models, then runs one request at a time."""
+"""A thread for each device: it loads that device's models, then does one step of a request at a time."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 
 from taktd.engines.backends.placement import Placement
 from taktd.engines.errors import DeviceLostError
 from taktd.robots.errors import TaktdError, failure
-from taktd.robots.wire import Message
-from taktd.runtime.requests import PredictRequest
-from taktd.runtime.schedule import Schedule, Waiting
+from taktd.runtime.job import Job
+from taktd.runtime.schedule import Schedule
 from taktd.runtime.served import ServedModel
 
-
-@dataclass(frozen=True)
-class Job:
-    model: ServedModel
-    request: PredictRequest
-    received_s: float
-    """On the perf_counter clock."""
-    respond: Callable[[Message | TaktdError], None]
-    """Called exactly once, from any thread."""
+# Background work that does not fit waits for a robot's request, or for the time at which that robot is given up.
+_BLOCKED_POLL_S = 0.02
 
 
 class Worker:
-    def __init__(self, models: Sequence[ServedModel], devices: Placement, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, models: Sequence[ServedModel], device: AbstractContextManager[object], on_change: Callable[[], None]
+    ) -> None:
         """`on_change` is called when the worker becomes ready, and when it has finished."""
         self.ready = self.busy = self.finished = False
         self.failure: BaseException | None = None
-        self._models, self._devices, self._on_change = models, devices, on_change
+        self._models, self._device, self._on_change = models, device, on_change
         self._stopping = False
         self._schedule: Schedule[Job] = Schedule()
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="taktd-worker", daemon=True)
 
     @property
     def waiting(self) -> int:
         return len(self._schedule)
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, loading: threading.Lock) -> None:
+        threading.Thread(target=self._run, args=[loading], name="taktd-worker", daemon=True).start()
 
     def submit(self, job: Job) -> None:
-        request = job.request
-        waiting = Waiting(job, (request.peer, job.model.name), job.received_s, request.budget_ms, request.margin_ms)
         with self._changed:
             if self._stopping:
                 dropped = [(job, _shutting_down())]
             elif not self.ready:
                 dropped = [(job, failure("not_ready", "the daemon is still loading and verifying its models"))]
             else:
-                dropped = self._schedule.add(waiting)
+                dropped = self._schedule.add(job.begin())
                 self._changed.notify()
         _refuse(dropped)
 
-    def stop(self) -> None:
-        """The running request is finished; those that wait are refused."""
+    def stop(self, *, at_once: bool = False) -> None:
+        """Policy requests that are under way are finished, unless `at_once`. The others are refused."""
         with self._changed:
-            self._stopping, waiting = True, self._schedule.clear()
+            self._stopping, waiting = True, self._schedule.clear(keep_policies_under_way=not at_once)
             self._changed.notify()
         _refuse((job, _shutting_down()) for job in waiting)
 
-    def _run(self) -> None:
+    def _run(self, loading: threading.Lock) -> None:
         try:
-            with self._devices:
+            with self._device:
+                with loading:
+                    for model in self._models:
+                        if not self._stopping:
+                            model.load()
+                self.ready = not self._stopping
+                self._on_change()
                 self._work()
         except BaseException as error:
             self.failure = error
-        self.stop()
+        self.stop(at_once=True)
         self.finished = True
         self._on_change()
         if isinstance(self.failure, DeviceLostError):
@@ -76,34 +73,89 @@ class Worker:
             threading.Event().wait()
 
     def _work(self) -> None:
-        for model in self._models:
-            model.load()
-        self.ready = True
-        self._on_change()
-        while not self._stopping:
-            with self._changed:
-                self._changed.wait_for(lambda: self._stopping or len(self._schedule))
-                job, expired = self._schedule.take(time.perf_counter())
-            _refuse(expired)
-            if job is not None:
-                job.respond(outcome := self._outcome(job))
-                if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
-                    raise DeviceLostError(str(outcome))
-
-    def _outcome(self, job: Job) -> Message | TaktdError:
-        self.busy = True
-        try:
-            return job.model.answer(job.request, job.received_s)
-        except TaktdError as error:
-            return error
-        finally:
+        while job := self._next(wait=True):
+            self.busy = True
+            while job:
+                job = self._stay_with(job)
             self.busy = False
+
+    def _stay_with(self, job: Job) -> Job | None:
+        """Until it is done or another's turn has come. Returns that other."""
+        with job.metered():
+            while (outcome := job.advance()) is None:
+                with self._changed:
+                    self._schedule.put_back(job.last_step_s, *job.next_step)
+                if self._stopping:
+                    self.stop()
+                if (following := self._next(wait=False)) is not job:
+                    return following
+        with self._changed:
+            self._schedule.finish(job.last_step_s, time.perf_counter())
+        job.end(outcome)
+        if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
+            raise DeviceLostError(str(outcome))
+        return self._next(wait=False)
+
+    def _next(self, *, wait: bool) -> Job | None:
+        """With `wait`, None means that it is time to stop."""
+        while True:
+            with self._changed:
+                job, dropped = self._schedule.take(time.perf_counter())
+                is_over = job is not None or self._stopping or not wait
+                if not is_over and not dropped:
+                    self._changed.wait(_BLOCKED_POLL_S if len(self._schedule) else None)
+            _refuse(dropped)
+            if is_over:
+                return job
+
+
+class Workers:
+    """Devices do not wait for each other."""
+
+    def __init__(self, models: Sequence[ServedModel], placement: Placement, on_change: Callable[[], None]) -> None:
+        self._by_device = {
+            device: Worker([model for model in models if model.device_id == device], placement.using(device), on_change)
+            for device in placement.device_ids
+        }
+        self._all = self._by_device.values()
+
+    @property
+    def ready(self) -> bool:
+        return all(worker.ready for worker in self._all)
+
+    @property
+    def busy(self) -> bool:
+        return any(worker.busy for worker in self._all)
+
+    @property
+    def waiting(self) -> int:
+        return sum(worker.waiting for worker in self._all)
+
+    @property
+    def finished(self) -> bool:
+        return all(worker.finished for worker in self._all)
+
+    @property
+    def failure(self) -> BaseException | None:
+        return next((worker.failure for worker in self._all if worker.finished and worker.failure), None)
+
+    def start(self) -> None:
+        # One at a time, since a build takes all the memory that it can get and its log would be mixed with another's.
+        loading = threading.Lock()
+        for worker in self._all:
+            worker.start(loading)
+
+    def submit(self, job: Job) -> None:
+        self._by_device[job.model.device_id].submit(job)
+
+    def stop(self) -> None:
+        for worker in self._all:
+            worker.stop()
 
 
 def _refuse(dropped: Iterable[tuple[Job, TaktdError]]) -> None:
     for job, error in dropped:
-        job.model.count(error)
-        job.respond(error)
+        job.end(error)
 
 
 def _shutting_down() -> TaktdError:

@@ -39,6 +39,7 @@ class Monitor:
         self._enabled = enabled
         self.traces = Traces()
         self._books, self._books_lock, self._profiles = Books(self.traces), threading.Lock(), profiles
+        self._busy_lock, self._busy_devices = threading.Lock(), 0
         self._spans: deque[Span] = deque(maxlen=_MAX_SPANS)
         self._fast_until_s, self._needed, self._watched = -math.inf, set[str](), set[str]()
         self._conditions: dict[str, Conditions] = {}
@@ -73,17 +74,21 @@ class Monitor:
     @contextmanager
     def busy(self, key: Key) -> Iterator[Span]:
         """Around the work of one request. It takes no lock that a sensor could hold."""
-        span = Span(key, time.monotonic())
-        if self._enabled:
-            self._spans.append(span)
-        was_slow, self._fast_until_s = span.start_s > self._fast_until_s, math.inf
+        with self._busy_lock:
+            span = Span(key, time.monotonic())
+            if self._enabled:
+                self._spans.append(span)
+            self._busy_devices += 1
+            was_slow, self._fast_until_s = span.start_s > self._fast_until_s, math.inf
         if was_slow and self._needed:
             self._wake_samplers()
         try:
             yield span
         finally:
             span.end_s = time.monotonic()
-            self._fast_until_s = span.end_s + _LINGER_S
+            with self._busy_lock:
+                self._busy_devices -= 1
+                self._fast_until_s = math.inf if self._busy_devices else span.end_s + _LINGER_S
 
     def watch_everything(self, patience_s: float = 1.2) -> None:
         """Wait for the sensors to be found, and from then on sample all of them fast."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-# No test may reach Hugging Face; the library reads this once, at import.
+# Only the test of a published model may reach Hugging Face; the library reads this once, at import.
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Hundreds of processes are started, and each would compile taktd again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -21,6 +21,7 @@ pytest.register_assert_rewrite("support", "gpu_support")
 import doubles  # noqa: E402
 from doubles.gpu import GPU  # noqa: E402
 from gpu_support import GpuProcesses, make_gpu_bundle  # noqa: E402
+from model_support import make_model_bundle  # noqa: E402
 from support import copy_checkpoint, edited_json, lerobot_case, make_bundle  # noqa: E402
 from taktd.robots import Client  # noqa: E402
 from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator  # noqa: E402
@@ -64,6 +65,17 @@ def gpu_bundle(tmp_path_factory):
     @functools.cache
     def made(precision="fp32", name="default"):
         return make_gpu_bundle(tmp_path_factory.mktemp(f"{name}-{precision}"), precision, name)
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def model_bundle(tmp_path_factory):
+    """A segmenter or a world model from tests/data/models, made when first asked for."""
+
+    @functools.cache
+    def made(name, precision="fp32"):
+        return make_model_bundle(tmp_path_factory.mktemp(f"{name}-{precision}") / "bundle", name, precision)
 
     return made
 

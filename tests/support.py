@@ -16,8 +16,9 @@ from safetensors.numpy import load_file, save_file
 from taktd.engines.backends import select_backend
 from taktd.engines.bundle.store import open_bundle, record_files
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import ConvertOptions, convert
+from taktd.engines.convert import convert
 from taktd.engines.model import Model
+from taktd.engines.options import ConvertOptions
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
@@ -96,9 +97,9 @@ def rehash(folder):
         manifest["files"] = {name: record.model_dump() for name, record in record_files(folder).items()}
 
 
-def taktd(*arguments, **options):
+def taktd(*arguments, timeout=90, **options):
     command = [sys.executable, "-m", "taktd.runtime", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def assert_refused(result, *phrases):

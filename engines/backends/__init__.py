@@ -17,7 +17,12 @@ _INSTALL = {
 
 
 def select_backend(
-    name: str = "cpu", threads: int | None = None, *, cuda_graphs: bool = True, must_keep_plans: bool = False
+    name: str = "cpu",
+    threads: int | None = None,
+    *,
+    cuda_graphs: bool = True,
+    must_keep_plans: bool = False,
+    gpu_index: int = 0,
 ) -> Backend:
     """Raises a BackendError that names the fix if it cannot be used."""
     if name == "cpu":
@@ -26,7 +31,7 @@ def select_backend(
         return CpuBackend(threads)
     if name not in GPU_BACKENDS:
         raise BackendError(f"expected the backend cpu, cuda or tensorrt, got {name!r}")
-    gpu = probe_gpu()
+    gpu = probe_gpu(gpu_index)
     if name == "cuda":
         from taktd.engines.backends.gpu.ort_backend import CudaBackend
 

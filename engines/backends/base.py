@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
+from taktd.engines.background.network import Network
 from taktd.engines.bundle.manifest import Stage, Variant
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
@@ -16,6 +17,8 @@ class Backend(ABC):
 
     name: str
     device_name = "CPU"
+    device_id = "cpu"
+    """Or gpu0, gpu1 and so on."""
     emulates = False
     """Whether it imitates a GPU's number formats, which shows their accuracy and nothing of their speed."""
 
@@ -23,8 +26,15 @@ class Backend(ABC):
         """Raises if this backend cannot run the bundle."""
         return bundle.variant_for(self.name)
 
+    def suited_to(self, bundle: Bundle) -> "Backend":
+        """The backend on the same device that runs another bundle."""
+        return self
+
     @abstractmethod
     def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> Runner: ...
+
+    @abstractmethod
+    def network(self, stages: Sequence[Stage], folder: Path, progress: Progress) -> Network: ...
 
     def close(self) -> None:  # noqa: B027  (a CPU has nothing to give back)
         """Give the device back. Its models cannot run afterwards."""

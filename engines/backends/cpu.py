@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,10 @@ import onnxruntime
 
 from taktd.engines.arrays import Array, Shape
 from taktd.engines.backends.base import Backend
-from taktd.engines.bundle.manifest import Stage
+from taktd.engines.background.network import HostNetwork
+from taktd.engines.bundle.manifest import EMULATION, Stage
 from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, InferenceError
 from taktd.engines.policy.host import HostRunner
 from taktd.engines.progress import Progress
@@ -50,10 +53,20 @@ class CpuBackend(Backend):
         self._threads = threads or _default_threads()
         self._trace_folder = trace_folder
 
+    def suited_to(self, bundle: Bundle) -> Backend:
+        if self.emulates != bundle.has_variant_for("cpu") or (self.emulates and bundle.has_variant_for(EMULATION)):
+            return self
+        from taktd.engines.backends.emulation import EmulatingBackend
+
+        return CpuBackend(self._threads) if self.emulates else EmulatingBackend(self._threads)
+
     def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> HostRunner:
         lanes = self.lanes_for(sum(camera.required for camera in spec.cameras))
         loaded = [(stage, self.load(folder / stage.file, lanes if stage.role == "camera" else 1)) for stage in stages]
         return HostRunner(spec, loaded, lanes)
+
+    def network(self, stages: Sequence[Stage], folder: Path, progress: Progress) -> HostNetwork:
+        return HostNetwork([(stage, self.load(folder / stage.file, shares_memory=True)) for stage in stages])
 
     def lanes_for(self, frames: int) -> int:
         """How many of a request's frames to encode at the same time.
@@ -63,17 +76,29 @@ class CpuBackend(Backend):
         threads = self._threads or os.cpu_count() or 1
         return threads if frames and frames % threads == 0 else 1
 
-    def load(self, path: Path, lanes: int = 1) -> CpuSession:
+    def load(self, path: Path, lanes: int = 1, *, shares_memory: bool = False) -> CpuSession:
         """The session may be run from `lanes` threads at once."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads if lanes == 1 else 1
         options.log_severity_level = LOG_FATAL_ONLY
         # Each graph has its own threads. Left spinning, they would slow the next graph and burn power when idle.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if shares_memory:
+            _register_shared_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            options.enable_mem_pattern = False
         if self._trace_folder is not None:
             options.enable_profiling = True
             options.profile_file_prefix = str(self._trace_folder / path.stem)
         return CpuSession(path, options)
+
+
+@functools.cache
+def _register_shared_arena() -> None:
+    """With an arena each, dozens of stages would all keep the most that they ever needed."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
 def _default_threads() -> int:

@@ -17,13 +17,13 @@ class EmulatingBackend(CpuBackend):
     def variant_of(self, bundle: Bundle) -> Variant:
         return bundle.variant_for(EMULATION)
 
-    def load(self, path: Path, lanes: int = 1) -> CpuSession:
+    def load(self, path: Path, lanes: int = 1, *, shares_memory: bool = False) -> CpuSession:
         graph = Graph.load(path)
         emulate(graph)
         try:
             # The weights stay mapped after their file is gone.
             with tempfile.TemporaryDirectory(prefix="taktd-emulation-") as scratch:
                 graph.save(Path(scratch, path.name))
-                return super().load(Path(scratch, path.name), lanes)
+                return super().load(Path(scratch, path.name), lanes, shares_memory=shares_memory)
         except OSError as cause:
             raise BundleError(f"cannot emulate {path}: {cause}. TMPDIR needs room for its float32 weights.") from cause

@@ -1,7 +1,7 @@
 """Which backend runs each bundle, and why. What needs the onnx package is imported late, to spare a CPU's start."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ class Choice:
         return {
             "backend": self.backend.name,
             "device": self.backend.device_name,
+            "device_id": self.backend.device_id,
             "precision": self.backend.variant_of(self.bundle).precision,
             "emulated": self.backend.emulates,
         }
@@ -46,49 +47,64 @@ class Choice:
 
 
 class Placement:
-    """Chooses when it is made. Enter it in the thread that will load and run the models."""
+    """Chooses when it is made. Enter it, or each device through `using`, in the thread that will run the models."""
 
-    def __init__(self, bundles: Sequence[Bundle], wishes: Wishes) -> None:
+    def __init__(self, bundles: Sequence[Bundle], wishes: Wishes, devices: Sequence[str | None] | None = None) -> None:
+        """`devices` has "cpu", "gpu0", "gpu1"… or None for each bundle."""
         if wishes.emulate and wishes.backend in GPU_BACKENDS:
             raise BackendError(f"--emulate runs on the CPU. Leave out either that or --backend {wishes.backend}.")
         self._wishes = wishes
-        self._opened: dict[str, Backend | BackendError] = {}
-        self.choices = [self._choose(bundle) for bundle in bundles]
+        self._opened: dict[tuple[str, int], Backend | BackendError] = {}
+        self.choices = [self._choose(*pair) for pair in zip(bundles, devices or [None] * len(bundles), strict=True)]
 
     def __enter__(self) -> "Placement":
-        if all(choice.backend.name not in GPU_BACKENDS for choice in self.choices):
-            return self
-        from taktd.engines.backends.gpu.memory import check_memory
-
-        try:
-            check_memory([(choice.bundle, choice.backend) for choice in self.choices])
-        except BaseException:
-            self.__exit__()
-            raise
+        with ExitStack() as entered:
+            for device_id in self.device_ids:
+                entered.enter_context(self.using(device_id))
+            self._entered = entered.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._entered.close()
+
+    @property
+    def device_ids(self) -> list[str]:
+        return sorted({choice.backend.device_id for choice in self.choices})
+
+    @contextmanager
+    def using(self, device_id: str) -> Iterator[None]:
+        """Around the life of one device's models."""
         with ExitStack() as closing:
             for backend in dict.fromkeys(choice.backend for choice in self.choices):
-                closing.callback(backend.close)
+                if backend.device_id == device_id:
+                    closing.callback(backend.close)
+            if device_id != "cpu":
+                from taktd.engines.backends.gpu.memory import check_memory
 
-    def _choose(self, bundle: Bundle) -> Choice:
-        name = self._wishes.backend
-        if name == "cpu" or self._wishes.emulate:
+                # A Jetson's GPU shares its memory with the CPU's models.
+                near = (choice for choice in self.choices if choice.backend.device_id in (device_id, "cpu"))
+                check_memory([(choice.bundle, choice.backend) for choice in near])
+            yield
+
+    def _choose(self, bundle: Bundle, device: str | None) -> Choice:
+        name, index = self._wishes.backend, int(device.removeprefix("gpu")) if device and device != "cpu" else None
+        if index is not None and (name == "cpu" or self._wishes.emulate):
+            raise BackendError(f"{bundle.folder} is assigned to {device}, which --backend cpu and --emulate rule out.")
+        if "cpu" in (name, device) or self._wishes.emulate:
             return Choice(bundle, self._cpu_for(bundle), "asked for")
         if name == "auto":
-            return self._best_for(bundle)
-        if isinstance(backend := self._open(name), BackendError):
+            return self._best_for(bundle, index)
+        if isinstance(backend := self._open(name, index or 0), BackendError):
             raise BackendError(f"the {name} backend cannot be used: {backend}.") from backend
         backend.variant_of(bundle)
         return Choice(bundle, backend, "asked for")
 
-    def _best_for(self, bundle: Bundle) -> Choice:
+    def _best_for(self, bundle: Bundle, assigned: int | None) -> Choice:
         """A GPU that lacks the bundle's format is an error, and no reason to go on to the next backend."""
         try:
-            probe_gpu()
+            probe_gpu(assigned or 0)
         except BackendError as error:
-            if not seems_to_have_a_gpu():
+            if assigned is None and not seems_to_have_a_gpu():
                 return Choice(bundle, self._cpu_for(bundle), "this machine shows no NVIDIA GPU")
             passed_over = [str(error)]
         else:
@@ -96,11 +112,15 @@ class Placement:
             for name in GPU_BACKENDS:
                 if not bundle.has_variant_for(name):
                     passed_over.append(f"not {name}, since the bundle has no variant for it")
-                elif isinstance(backend := self._open(name), BackendError):
+                elif isinstance(backend := self._open(name, assigned or 0), BackendError):
                     passed_over.append(f"not {name}, since {backend}")
                 else:
                     backend.variant_of(bundle)
                     return Choice(bundle, backend, "; ".join(passed_over) or "the fastest that taktd has")
+        if assigned is not None:
+            raise BackendError(
+                f"{bundle.folder} is assigned to gpu{assigned}, which cannot run it: {'; '.join(passed_over)}."
+            )
         if not bundle.has_variant_for("cpu"):
             raise BackendError(
                 f"{bundle.folder} needs the GPU, which cannot run it: {'; '.join(passed_over)}. "
@@ -119,12 +139,13 @@ class Placement:
         backend.variant_of(bundle)
         return backend
 
-    def _open(self, name: str) -> Backend | BackendError:
+    def _open(self, name: str, index: int) -> Backend | BackendError:
         wishes = self._wishes
-        if name not in self._opened:
+        if (name, index) not in self._opened:
             try:
-                backend = select_backend(name, cuda_graphs=wishes.cuda_graphs, must_keep_plans=wishes.must_keep_plans)
-                self._opened[name] = backend
+                self._opened[name, index] = select_backend(
+                    name, cuda_graphs=wishes.cuda_graphs, must_keep_plans=wishes.must_keep_plans, gpu_index=index
+                )
             except BackendError as error:
-                self._opened[name] = error
-        return self._opened[name]
+                self._opened[name, index] = error
+        return self._opened[name, index]

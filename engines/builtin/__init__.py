@@ -8,4 +8,6 @@ SIM_POLICY = {"fp32": _FOLDER / "sim-policy", "int8": _FOLDER / "sim-policy-int8
 """By precision."""
 SIM_CALIBRATION = _FOLDER / "sim-calibration"
 """Observations from its training data, for making the other precisions."""
-SERVED_BY_DEFAULT = [SIM_POLICY["fp32"]]
+SIM_SEGMENTER = _FOLDER / "sim-segmenter"
+SIM_WORLD = _FOLDER / "sim-world"
+SERVED_BY_DEFAULT = [SIM_POLICY["fp32"], SIM_SEGMENTER, SIM_WORLD]

@@ -2,12 +2,20 @@
 
 from typing import Any
 
+from taktd.engines.bundle.background_spec import Picture, SegmentationSpec, Vector, WorldSpec
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
-    manifest, spec = bundle.manifest, bundle.manifest.policy
+    manifest, spec = bundle.manifest, bundle.manifest.spec
+    identity = {"kind": manifest.kind, "family": manifest.family, "fingerprint": bundle.fingerprint}
+    if isinstance(spec, PolicySpec):
+        return identity | _policy(spec)
+    return identity | (_world(spec) if isinstance(spec, WorldSpec) else _segmenter(spec))
+
+
+def _policy(spec: PolicySpec) -> dict[str, Any]:
     cameras = [
         {
             **_names(spec, camera.name),
@@ -38,16 +46,55 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "action_space": spec.action.space,
     }
     return {
-        "kind": manifest.kind,
-        "family": manifest.family,
-        "fingerprint": bundle.fingerprint,
         "inputs": inputs,
         "noise": {"shape": list(spec.noise_shape), "law": spec.solver.noise_law},
         "outputs": [actions],
+        "encoder": spec.encoder and spec.encoder.model_dump(),
     }
 
 
-def _names(spec: PolicySpec, model_name: str) -> dict[str, Any]:
-    name = spec.robot_name(model_name)
-    accepted = (sent for sent in dict.fromkeys([*spec.rename, model_name]) if spec.rename.get(sent, sent) == model_name)
-    return {"name": name, "aliases": [sent for sent in accepted if sent != name]}
+def _segmenter(spec: SegmentationSpec) -> dict[str, Any]:
+    return {
+        "inputs": [{"name": "frame", "aliases": []} | _picture(spec.frame)],
+        "labels": spec.labels,
+        "max_points": spec.prompting and spec.prompting.max_points,
+    }
+
+
+def _world(spec: WorldSpec) -> dict[str, Any]:
+    dynamics, size = spec.dynamics, spec.decoded_size
+    cameras = [_names(spec, camera.name) | _picture(camera) for camera in spec.cameras]
+    return {
+        "inputs": [*cameras, *(_names(spec, vector.name) | _vector(vector) for vector in spec.vectors)],
+        "latent": spec.latent.model_dump(),
+        "frames_per_latent": spec.frames_per_latent,
+        "dynamics": dynamics
+        and {
+            "action": _vector(dynamics.action),
+            "fps": dynamics.fps,
+            "action_space": dynamics.space,
+            "gives": dynamics.gives,
+        },
+        "decoded_shape": size and [size.height, size.width, 3],
+        "surprise": spec.surprise and spec.surprise.model_dump(),
+    }
+
+
+def _picture(picture: Picture) -> dict[str, Any]:
+    shape = [picture.size.height, picture.size.width, 3]
+    return {"type": "image", "required": True, "shape": shape, "resize": picture.resize}
+
+
+def _vector(vector: Vector) -> dict[str, Any]:
+    return {
+        "type": "vector",
+        "required": True,
+        "shape": [vector.size],
+        "joints": vector.joints,
+        "statistics": vector.statistics,
+    }
+
+
+def _names(spec: PolicySpec | WorldSpec, model_name: str) -> dict[str, Any]:
+    accepted = [sent for sent in dict.fromkeys([*spec.rename, model_name]) if spec.rename.get(sent, sent) == model_name]
+    return {"name": next(iter(accepted), model_name), "aliases": accepted[1:]}

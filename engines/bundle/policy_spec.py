@@ -92,6 +92,15 @@ class Solver(Section):
     width: PositiveInt
 
 
+class NeededEncoder(Section):
+    """The world model whose latents the policy reads in place of frames."""
+
+    name: str
+    """What its bundle was called, for messages."""
+    latent_space: str
+    latent_shape: list[PositiveInt]
+
+
 class PolicySpec(Section):
     cameras: list[Camera] = Field(min_length=1)
     images: Images
@@ -101,6 +110,7 @@ class PolicySpec(Section):
     action: Action
     solver: Solver
     joint_convention: Literal["pi_aloha"] | None
+    encoder: NeededEncoder | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "PolicySpec":

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taktd.engines.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, Variant
+from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.documents import parse, read_json
 from taktd.engines.errors import BundleError, InferenceError, listing
 
@@ -33,6 +34,12 @@ class Bundle:
         return hashlib.sha256(self.manifest.model_dump_json(exclude_unset=True).encode()).hexdigest()[:16]
 
     @property
+    def policy(self) -> PolicySpec:
+        if self.manifest.policy is None:
+            raise BundleError(f"{self.folder} is a {self.manifest.kind} model, and this needs a policy")
+        return self.manifest.policy
+
+    @property
     def size_bytes(self) -> int:
         return sum(record.size_bytes for record in self.manifest.files.values())
 
@@ -50,6 +57,12 @@ class Bundle:
         offered = listing(name for variant in self.manifest.variants for name in variant.backends)
         fix = _HOW_TO_GET.get(backend, _HOW_TO_GET["tensorrt"])
         raise BundleError(f"{self.folder} has no variant for the {backend} backend, only for {offered}. {fix}")
+
+    def copy_without_cases(self, folder: Path) -> None:
+        self.check_files()
+        for name in self.manifest.files.keys() - {case.file for case in self.manifest.cases}:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, folder / name)
 
     def check_files(self) -> None:
         """Refuse a bundle in which any file differs from what was written."""
@@ -107,7 +120,7 @@ def record_files(folder: Path) -> dict[str, FileRecord]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (folder / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2, exclude_unset=True) + "\n", encoding="utf-8")
 
 
 @contextmanager

@@ -34,6 +34,12 @@ class Hints:
     statistics: str | None = None
     unnormalized: Sequence[str] = ()
     backbone: str | None = None
+    size: tuple[int, int] | None = None
+
+    def refuse_all_but(self, model: str, *allowed: str) -> None:
+        if given := [name for name, value in vars(self).items() if value and name not in allowed]:
+            flag = given[0].replace("_", "-").replace("cameras", "camera")
+            raise CheckpointError(f"--{flag} does not apply to {model}. Leave it out.")
 
 
 class Interface:
@@ -45,7 +51,7 @@ class Interface:
         self._hints = hints
         self._trained_rename = processors.rename
         self._dataset = self._find_dataset(source)
-        self._inputs, self._outputs = self._choose_statistics(processors)
+        self.inputs, self._outputs = self._choose_statistics(processors)
 
     def rename(self) -> dict[str, str]:
         """The user's names come first, so that they are the ones that messages show."""
@@ -64,11 +70,11 @@ class Interface:
         in_dataset = self._dataset.cameras if self._dataset else {}
         sizes = {self._renamed(name): size for name, size in in_dataset.items()}
         real = {name for name in features if not name.startswith(EMPTY_CAMERA_PREFIX)}
-        trained = {self._renamed(name) for name in (*self._inputs.table, *in_dataset)} & set(features)
+        trained = {self._renamed(name) for name in (*self.inputs.table, *in_dataset)} & set(features)
         # With no statistics and no dataset to tell, the rename map alone cannot show that a camera was absent.
         trained = trained | set(self._trained_rename.values()) if trained else real
         if self._config.pretrained_path is None:  # No base model, so its statistics are lost rather than never made.
-            trained |= {name for name in real if self._inputs.modes.get(name, "IDENTITY") != "IDENTITY"}
+            trained |= {name for name in real if self.inputs.modes.get(name, "IDENTITY") != "IDENTITY"}
         optional = {self._input_named(name, "--optional-camera") for name in self._hints.optional_cameras}
         if unseen := sorted(real - trained):
             self.notes.append(f"Training did not use {listing(unseen)}, so a robot may leave it out.")
@@ -76,7 +82,7 @@ class Interface:
         for name, feature in features.items():
             stale = self._config.pretrained_path is not None or name in self._trained_rename.values()
             size = sizes.get(name) or (None if stale else image_size(feature.shape))
-            scaling = self._inputs.scaling(name, 3) if name in trained else Scaling.identity(3)
+            scaling = self.inputs.scaling(name, 3) if name in trained else Scaling.identity(3)
             required = name in trained and name not in optional
             cameras.append(Camera(name=name, required=required, trained_size=size, scaling=scaling))
         return cameras
@@ -84,7 +90,7 @@ class Interface:
     def state(self) -> State:
         declared = self._config.input_features[STATE].shape[0]
         in_dataset = next((sent for sent, target in self._trained_rename.items() if target == STATE), STATE)
-        size = self._inputs.width(STATE) or (self._dataset and self._dataset.width(in_dataset)) or declared
+        size = self.inputs.width(STATE) or (self._dataset and self._dataset.width(in_dataset)) or declared
         if size != declared:
             # LeRobot leaves the base model's input shapes in a fine-tune's config.
             self.notes.append(f"The state had {size} values in training; config.json's {declared} is out of date.")
@@ -92,8 +98,8 @@ class Interface:
             name=STATE,
             size=size,
             names=self._names_in_dataset(in_dataset, size),
-            scaling=self._inputs.scaling(STATE, size),
-            statistics=self._inputs.statistics(STATE, size),
+            scaling=self.inputs.scaling(STATE, size),
+            statistics=self.inputs.statistics(STATE, size),
         )
 
     def action(self, rows: int, execute_rows: int) -> Action:

@@ -34,6 +34,10 @@ class TokenizerStep(Strict):
     truncation: NoEffect = None
 
 
+NO_TOKENIZER = TokenizerStep(tokenizer_name="")
+"""For a model that reads no text."""
+
+
 class _RenameStep(Strict):
     rename_map: dict[str, str] = {}  # noqa: RUF012  (pydantic copies defaults)
 
@@ -84,15 +88,18 @@ class Processors:
     outputs: Normalizer
 
 
-def read_processors(source: Source) -> Processors:
-    before = _read_steps(source, PREPROCESSOR, needed=(_TOKENIZE, _NORMALIZE), optional=(_RENAME, _NEWLINE))
+def read_processors(source: Source, *, tokenizes: bool = True) -> Processors:
+    needed, optional = ((_TOKENIZE, _NORMALIZE), (_RENAME, _NEWLINE)) if tokenizes else ((_NORMALIZE,), (_RENAME,))
+    before = _read_steps(source, PREPROCESSOR, needed, optional)
     after = _read_steps(source, POSTPROCESSOR, needed=(_UNNORMALIZE,), optional=())
     order = list(before)
     for early, late in ((_RENAME, _NORMALIZE), (_NEWLINE, _TOKENIZE)):
         if early in before and order.index(early) > order.index(late):
             raise CheckpointError(f"{PREPROCESSOR}: {early} after {late} is not supported; LeRobot puts it before")
     rename = before[_RENAME].config if _RENAME in before else {}
-    tokenizer = parse(TokenizerStep, before[_TOKENIZE].config, f"{PREPROCESSOR}: {_TOKENIZE}", CheckpointError)
+    tokenizer = NO_TOKENIZER
+    if tokenizes:
+        tokenizer = parse(TokenizerStep, before[_TOKENIZE].config, f"{PREPROCESSOR}: {_TOKENIZE}", CheckpointError)
     return Processors(
         rename=parse(_RenameStep, rename, f"{PREPROCESSOR}: {_RENAME}", CheckpointError).rename_map,
         # LeRobot's newline step looks only at the key "task".

@@ -69,7 +69,7 @@ class Tensors:
         if self._unused:
             raise CheckpointError(
                 f"{self._path} holds tensors that config.json does not account for: {listing(sorted(self._unused))}. "
-                "Both files must come from the same checkpoint of an unmodified LeRobot model."
+                "Both files must come from the same checkpoint of an unmodified model."
             )
 
     def _claim(self, name: str, shape: tuple[int, ...] | None) -> str:

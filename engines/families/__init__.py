@@ -1,14 +1,28 @@
-"""The model families that `taktd convert` knows, by the `type` in their config.json."""
+"""The model families that `taktd convert` knows, by what their config.json calls them."""
 
 from collections.abc import Callable
 
 from taktd.engines.checkpoint.interface import Hints
 from taktd.engines.checkpoint.source import Source
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families import keypoint_flow, smolvla
-from taktd.engines.families.recipe import Recipe
+from taktd.engines.families import keypoint_flow, sam2, smolvla, tdmpc, wan_vae
+from taktd.engines.families.recipe import BackgroundRecipe, Recipe
 
 FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {"smolvla": smolvla.read, "keypoint_flow": keypoint_flow.read}
+BackgroundReader = Callable[[Source, Hints], BackgroundRecipe]
+BACKGROUND_FAMILIES: dict[str, BackgroundReader] = {
+    "sam2": sam2.read,
+    "sam2_video": sam2.read,
+    "AutoencoderKLWan": wan_vae.read,
+    "tdmpc": tdmpc.read,
+}
+
+
+def background_reader(source: Source) -> BackgroundReader | None:
+    """None unless it is a segmenter or a world model. A diffusers pipeline keeps its VAE in a folder."""
+    name = next((name for name in ("config.json", "vae/config.json") if source.find(name)), None)
+    config = source.json(name) if name else {}
+    return BACKGROUND_FAMILIES.get(str(config.get("type", config.get("model_type", config.get("_class_name")))))
 
 
 def read_checkpoint(source: Source, hints: Hints) -> Recipe:
@@ -17,8 +31,12 @@ def read_checkpoint(source: Source, hints: Hints) -> Recipe:
         meant = [source.folder / name for name in inside if (source.folder / name).is_dir()]
         advice = f"Did you mean {meant[0]}?" if meant else "Give the pretrained_model folder that LeRobot wrote."
         raise CheckpointError(f"{source.name} has no config.json. {advice}")
+    if hints.size:
+        raise CheckpointError("--size does not apply to a policy. Leave it out.")
     family = source.json("config.json").get("type")
     if not isinstance(family, str) or family not in FAMILIES:
         found = "has no 'type', so it is not a LeRobot policy" if family is None else f"is of type {family!r}"
-        raise CheckpointError(f"{source.name}/config.json {found}. Supported: {listing(FAMILIES)}.")
+        raise CheckpointError(
+            f"{source.name}/config.json {found}. Supported: {listing([*FAMILIES, *BACKGROUND_FAMILIES])}."
+        )
     return FAMILIES[family](source, hints)

@@ -1,11 +1,14 @@
 """What a family makes of a checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from taktd.engines.bundle.manifest import AnswerSource, Role
+from taktd.engines.bundle.background_spec import BackgroundSpec
+from taktd.engines.bundle.manifest import AnswerSource, Precision, Rate, Role
 from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.bundle.store import record_file
 from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.graph.builder import Graph
 
@@ -16,6 +19,7 @@ class StageRecipe:
     role: Role
     build: Callable[[bool], Graph]
     """Given whether the graph is to be portable. Called for one stage at a time, to hold few weights in memory."""
+    rate: Rate = "same"
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,18 @@ class Recipe:
     notes: list[str]
     answers_from: AnswerSource = "lerobot"
     """What wrote the answers in the cases that come with such a checkpoint."""
+
+
+@dataclass(frozen=True)
+class BackgroundRecipe:
+    family: str
+    spec: BackgroundSpec
+    stages: list[StageRecipe]
+    tensors: Tensors | None
+    """None for a user's own graphs, which are the same for every device."""
+    notes: list[str] = field(default_factory=list)
+    precision: Precision = "fp32"
+
+
+def latent_space_of(weights: Path) -> str:
+    return record_file(weights).sha256[:16]

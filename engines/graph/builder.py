@@ -25,7 +25,7 @@ FLOAT32_ONLY = "taktd.float32_only"
 # The newest that ONNX Runtime 1.23, the last release for Python 3.10, accepts.
 _OPSETS = {"": 23, ORT_DOMAIN: 1}
 # The newest that TensorRT 10.3 lists.
-_PORTABLE_OPSET = 20
+PORTABLE_OPSET = 20
 _IR_VERSION_BY_OPSET = {20: 9, 21: 10, 23: 11}
 _INLINE_BELOW_BYTES = 1024
 # Aligned weights can be mapped into memory, so that unused rows of an embedding table are never read.
@@ -49,7 +49,7 @@ class Graph:
 
     @classmethod
     def new(cls, name: str, *, portable: bool = False) -> "Graph":
-        opsets = {"": _PORTABLE_OPSET} if portable else dict(_OPSETS)
+        opsets = {"": PORTABLE_OPSET} if portable else dict(_OPSETS)
         graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name=name)
         return cls(ir.Model(graph, ir_version=_IR_VERSION_BY_OPSET[opsets[""]], producer_name="taktd"))
 
@@ -104,6 +104,13 @@ class Graph:
 
     def reshape(self, x: Value, *shape: int) -> Value:
         return self.op("Reshape", x, ints(*shape))
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Wherever it is read, and as an output."""
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        if new.is_graph_output():
+            name, old.name = old.name, f"unused:{old.name}"
+            new.name, new.type, new.shape = name, old.type, old.shape
 
     def tidy(self) -> None:
         """Put the nodes in order, and drop those that no output needs."""

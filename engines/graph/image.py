@@ -1,7 +1,10 @@
-"""From a camera's frame to an encoder's pixels."""
+"""From a camera's frame to an encoder's pixels, and from a robot's numbers to a model's."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from taktd.engines.bundle.policy_spec import ImageSize
 from taktd.engines.graph.builder import Graph, Value, ints
@@ -17,6 +20,21 @@ def resize_graph(size: ImageSize, portable: bool = False) -> Graph:
     x = graph.op("Sub", graph.op("Add", x, x), np.array(1, np.float32))
     graph.output("pixels", x, [1, 3, size.height, size.width])
     return graph
+
+
+def normalized_frame(graph: Graph, name: str, height: int, width: int, mean: ArrayLike, std: ArrayLike) -> Value:
+    """A new input for a frame that has the right size already, as (1, 3, height, width). The figures are in levels."""
+    x = graph.op("Cast", graph.input(name, [height, width, 3], ir.DataType.UINT8), to=ir.DataType.FLOAT)
+    x = graph.reshape(graph.op("Transpose", x, perm=[2, 0, 1]), 1, 3, height, width)
+    return _standardized(graph, x, np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1)))
+
+
+def normalized_vector(graph: Graph, name: str, shape: Sequence[int], mean: ArrayLike, std: ArrayLike) -> Value:
+    return _standardized(graph, graph.input(name, shape), mean, std)
+
+
+def _standardized(graph: Graph, x: Value, mean: ArrayLike, std: ArrayLike) -> Value:
+    return graph.op("Div", graph.op("Sub", x, np.asarray(mean, np.float32)), np.asarray(std, np.float32))
 
 
 def _resized(graph: Graph, size: ImageSize) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,15 +14,12 @@ from taktd.engines.graph import portable
 from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Operand, Value
 
 QUANTIZABLE = "taktd.quantizable"
-"""Node metadata on each MatMul that quantization may replace."""
+"""Node metadata on each MatMul and Conv that quantization may replace."""
 
 
 def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quantizable: bool = True) -> Value:
     """x @ weightᵀ + bias, with the weight in PyTorch's (out, in) layout."""
-    product = graph.op("MatMul", x, weight.T)
-    node = product.producer()
-    if quantizable and node is not None:
-        node.metadata_props[QUANTIZABLE] = "1"
+    product = _marked(graph.op("MatMul", x, weight.T), quantizable)
     return product if bias is None else graph.op("Add", product, bias)
 
 
@@ -54,6 +52,34 @@ def linears(
 
     product = affine(graph, x, stacked("weight", width), stacked("bias") if bias else None)
     return graph.split(product, [size + spare for size in outputs.values()]) if len(outputs) > 1 else [product]
+
+
+def convolve(
+    graph: Graph,
+    x: Value,
+    weight: Floats,
+    bias: Floats,
+    *,
+    stride: int = 1,
+    pads: tuple[int, int] | None = None,
+    quantizable: bool = True,
+) -> Value:
+    """`pads` come before and after each axis. By default they keep the size."""
+    before, after = pads or (weight.shape[-1] // 2,) * 2
+    return _marked(
+        graph.op("Conv", x, weight, bias, strides=[stride] * 2, pads=[before, before, after, after]), quantizable
+    )
+
+
+def convolution(graph: Graph, x: Value, tensors: Tensors, shape: tuple[int, int, int, int], **options: Any) -> Value:
+    """A torch.nn.Conv2d, with the options of `convolve`."""
+    return convolve(graph, x, tensors.take("weight", *shape), tensors.take("bias", shape[0]), **options)
+
+
+def _marked(result: Value, quantizable: bool) -> Value:
+    if quantizable and (node := result.producer()) is not None:
+        node.metadata_props[QUANTIZABLE] = "1"
+    return result
 
 
 def spare_columns(graph: Graph, width: int) -> int:
@@ -89,10 +115,12 @@ def embedding(graph: Graph, ids: Value, table: Floats) -> Value:
     return graph.op("Cast", graph.op("Gather", stored, ids), to=ir.DataType.FLOAT)
 
 
-def full_attention(graph: Graph, query: Value, key: Value, value: Value, heads: int, head_width: int) -> Value:
+def full_attention(
+    graph: Graph, query: Value, key: Value, value: Value, heads: int, head_width: int, batch: int = 1
+) -> Value:
     """Every token sees every token. The CPU's kernel works in tiles and never holds the whole score matrix."""
     if graph.portable:
-        return portable.attention(graph, query, key, value, None, heads, heads, head_width)
+        return portable.attention(graph, query, key, value, None, heads, heads, head_width, batch)
     return graph.op("MultiHeadAttention", query, key, value, domain=ORT_DOMAIN, num_heads=heads)
 
 

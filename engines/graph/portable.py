@@ -24,12 +24,20 @@ def rms_norm(graph: Graph, x: Value, gain: Floats, eps: float) -> Value:
 
 
 def attention(
-    graph: Graph, query: Value, key: Value, value: Value, mask: Value | None, heads: int, key_heads: int, width: int
+    graph: Graph,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    heads: int,
+    key_heads: int,
+    width: int,
+    batch: int = 1,
 ) -> Value:
     """`width` is one head's. The order is the one that TensorRT fuses: the scale comes before the first product."""
 
     def by_head(x: Value, count: int, order: list[int]) -> Value:
-        x = graph.op("Transpose", graph.reshape(x, 1, -1, count, width), perm=order)
+        x = graph.op("Transpose", graph.reshape(x, batch, -1, count, width), perm=order)
         return x if count == heads else graph.op("Gather", x, np.arange(heads) // (heads // count), axis=1)
 
     query = graph.op("Mul", by_head(query, heads, [0, 2, 1, 3]), np.array(width**-0.5, np.float32))
@@ -37,7 +45,7 @@ def attention(
     with graph.in_float32():
         weights = graph.op("Softmax", scores if mask is None else graph.op("Add", scores, mask), axis=-1)
     mixed = product(graph, "MatMul", weights, by_head(value, key_heads, [0, 2, 1, 3]))
-    return graph.reshape(graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), 1, -1, heads * width)
+    return graph.reshape(graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), batch, -1, heads * width)
 
 
 def rotate(graph: Graph, x: Value, cos: Value, sin: Value, positions: Operand, heads: int) -> Value:

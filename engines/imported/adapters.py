@@ -16,13 +16,18 @@ NAMESPACE = "model."
 
 def inputs_graph(description: Description, model: ModelFile, spec: PolicySpec) -> Graph:
     graph, size = Graph.new("inputs", portable=True), spec.images.size
-    pixels = graph.input("pixels", [len(spec.cameras), 3, size.height, size.width])
+    if spec.encoder:
+        seen = graph.input("latents", [1, *spec.encoder.latent_shape])
+    else:
+        seen = graph.input("pixels", [len(spec.cameras), 3, size.height, size.width])
     present = instruction.tokens_present(graph, spec) if spec.instruction else None
     for name, tensor in description.inputs.items():
         dtype = ir.DataType.from_numpy(model.dtypes[name])
         if isinstance(tensor, kinds.Image):
-            x = _images(graph, pixels, tensor, spec)
+            x = _images(graph, seen, tensor, spec)
             x = x if dtype.is_floating_point() else graph.op("Round", x)
+        elif isinstance(tensor, kinds.Latent):
+            x = seen
         elif isinstance(tensor, kinds.State):
             x = _widened(graph, graph.input("state", [1, 1, spec.state.size]), 1, tensor.shape[-1] - spec.state.size)
         elif isinstance(tensor, kinds.TokenIds):

@@ -10,26 +10,34 @@ import onnx_ir as ir
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
-from taktd.engines.bundle.manifest import EMULATION, FORMAT_VERSION, Manifest, Stage, Tolerance, Variant
+from taktd.engines.bundle.manifest import FORMAT_VERSION, Manifest, Stage, Tolerance, Variant
 from taktd.engines.bundle.policy_spec import PolicySpec
-from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, write_manifest
+from taktd.engines.bundle.store import Bundle, open_bundle, record_files, staged_bundle, write_manifest
 from taktd.engines.documents import read_json
 from taktd.engines.errors import CheckpointError
 from taktd.engines.graph.image import resize_graph
-from taktd.engines.graph.tensorrt_rules import NEWEST, violations
 from taktd.engines.imported import adapters
-from taktd.engines.imported.description import Description, TokenIds, read_description
-from taktd.engines.imported.model_file import ModelFile, is_plan, load_onnx, read_model_file, tensorrt_for
+from taktd.engines.imported.description import Description, Latent, TokenIds, beside, read_description
+from taktd.engines.imported.model_file import (
+    ModelFile,
+    backends_for,
+    is_plan,
+    load_onnx,
+    read_model_file,
+    refuse_own_noise,
+    tensorrt_for,
+)
 from taktd.engines.imported.spec import TOKENIZER_NAME, policy_spec
 from taktd.engines.kernels import written_kernels
+from taktd.engines.model import load_encoder
 from taktd.engines.policy.pipeline import Policy
 from taktd.engines.progress import Progress, announced, quiet
-from taktd.engines.variants import CUDA_PRECISIONS, weighed
+from taktd.engines.variants import weighed
 from taktd.engines.verify.cases import store_cases
 from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, compare, completed_by
 from taktd.engines.verify.selection import select_cases
 
-_UNCHECKED = (
+UNCHECKED = (
     "No case came with an answer, so nothing has shown that the manifest matches training. --cases DIR checks that."
 )
 
@@ -48,10 +56,11 @@ def import_model(
     tolerance = tolerance or DEFAULT_TOLERANCE[description.precision]
     with staged_bundle(destination, replace=replace) as folder:
         progress(f"Reading {description.file}")
-        model = read_model_file(_beside(path, description.file))
-        spec = policy_spec(description, model, path)
+        model = read_model_file(beside(path, description.file))
+        encoder = _open_encoder(description, path)
+        spec = policy_spec(description, model, path, encoder)
         for tokens in description.of_kind(TokenIds).values():
-            tokenizer = read_json(_beside(path, tokens.tokenizer), CheckpointError)
+            tokenizer = read_json(beside(path, tokens.tokenizer), CheckpointError)
             unpadded = tokenizer | {"padding": None, "truncation": None}
             (folder / TOKENIZER_NAME).write_text(json.dumps(unpadded), encoding="utf-8")
         chosen = select_cases(spec, folder, cases=cases, calibration=None, calibrates=False)
@@ -63,7 +72,8 @@ def import_model(
         tensorrt = tensorrt_for(model.path) if is_plan(model.path) else None
         backend: Backend = tensorrt or (CpuBackend() if "cpu" in backends else EmulatingBackend())
         with closing(backend):
-            policy = Policy.load(spec, stages, folder, backend, progress)
+            world = load_encoder(encoder, CpuBackend()) if encoder else None
+            policy = Policy.load(spec, stages, folder, backend, progress, world)
             answered = [completed_by(policy, case) for case in chosen.answered + chosen.unanswered]
             report = compare(policy, announced(answered, "Verifying", progress), tolerance)
         if not report.passed:
@@ -78,7 +88,7 @@ def import_model(
             stages=[weighed(stage, folder) for stage in stages],
             tolerance=tolerance,
             calibration=None,
-            kernels=written_kernels(spec, stages, folder),
+            kernels=written_kernels(stages, folder, spec.runs_per_request),
             built_for=tensorrt.target if tensorrt else None,
         )
         manifest = Manifest(
@@ -89,15 +99,26 @@ def import_model(
             policy=spec,
             variants=[variant],
             cases=store_cases(folder, answered, ["given"] * len(chosen.answered), "import"),
-            notes=notes + chosen.notes + ([] if chosen.answered else [_UNCHECKED]),
+            notes=notes + chosen.notes + ([] if chosen.answered else [UNCHECKED]),
             files=record_files(folder),
         )
         write_manifest(folder, manifest)
     return Bundle(destination, manifest), report
 
 
-def _beside(manifest: Path, name: str) -> Path:
-    return manifest.parent / Path(name).expanduser()
+def _open_encoder(description: Description, path: Path) -> Bundle | None:
+    for latent in description.of_kind(Latent).values():
+        bundle = open_bundle(beside(path, latent.encoder))
+        if (
+            bundle.manifest.world is None
+            or not bundle.has_variant_for("cpu")
+            or bundle.variant_for("cpu").precision != "fp32"
+        ):
+            raise CheckpointError(
+                f"{path}: the encoder must be the fp32 bundle of a world model, and {bundle.folder} is not"
+            )
+        return bundle
+    return None
 
 
 def _write_stages(
@@ -112,7 +133,10 @@ def _write_stages(
         Stage(name="outputs", role="step", file="imported/outputs.onnx"),
     ]
     resize, inputs, own, outputs = (folder / stage.file for stage in stages)
-    resize_graph(spec.images.size, portable=True).save(resize)
+    if spec.encoder:
+        del stages[0]
+    else:
+        resize_graph(spec.images.size, portable=True).save(resize)
     adapters.inputs_graph(description, model, spec).save(inputs)
     adapters.outputs_graph(description, model, spec).save(outputs)
     if is_plan(model.path):
@@ -122,24 +146,7 @@ def _write_stages(
     graph, precision = load_onnx(model.path), description.precision
     for value in (*graph.ir.inputs, *graph.ir.outputs):
         value.shape = ir.Shape(description.tensors[str(value.name)].shape)
-    if random := [
-        node for node in graph.ir.all_nodes() if node.op_type.startswith(("Random", "Bernoulli", "Multinom"))
-    ]:
-        raise CheckpointError(
-            f"{model.path} draws its own noise in {random[0].op_type}, so its answers cannot be verified. "
-            "Export it with the noise as an input."
-        )
-    found = violations(graph, NEWEST)
-    if found and precision not in CUDA_PRECISIONS:
-        raise CheckpointError(
-            f"TensorRT would refuse {model.path}: {'; '.join(found[:3])}. "
-            "It takes symmetric Q/DQ nodes, as NVIDIA Model Optimizer writes them, and INT4 in blocks of 64 or 128."
-        )
+    refuse_own_noise(graph, model.path)
+    backends, notes = backends_for([graph], precision, model.path)
     graph.save(own)
-    backends = [
-        *([] if found else ["tensorrt"]),
-        *(["cuda"] if precision in CUDA_PRECISIONS else []),
-        *(["cpu"] if precision == "fp32" else []),
-        EMULATION,
-    ]
-    return stages, backends, [f"TensorRT is left out, since it would refuse {problem}." for problem in found[:1]]
+    return stages, backends, notes

@@ -1,4 +1,4 @@
-"""The manifest that a user writes, format version 1. docs/importing.md describes each field."""
+"""The manifest that a user writes for a policy, format version 1. docs/importing.md describes each field."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,9 +17,11 @@ UNKNOWN = "?"
 
 # Strict, so that true or "2" is not taken for a number.
 _Number = Annotated[float, Field(strict=True)]
-_Positive = Annotated[float, Field(strict=True, gt=0)]
+Positive = Annotated[float, Field(strict=True, gt=0)]
 PositiveInt = Annotated[int, Field(strict=True, gt=0)]
 _AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Numbers = Annotated[list[_Number], _AS_LIST]
+Positives = Annotated[list[Positive], _AS_LIST]
 
 
 class Tensor(Section):
@@ -29,8 +31,8 @@ class Tensor(Section):
 class Normalized(Tensor):
     """model value = (robot value − mean) / std"""
 
-    mean: Annotated[list[_Number], _AS_LIST]
-    std: Annotated[list[_Positive], _AS_LIST]
+    mean: Numbers
+    std: Positives
 
 
 class Image(Normalized):
@@ -38,6 +40,12 @@ class Image(Normalized):
     cameras: list[str] = Field(min_length=1)
     layout: Literal["channels_first", "channels_last"]
     resize: Fit
+
+
+class Latent(Tensor):
+    kind: Literal["latent"]
+    encoder: str
+    """The bundle of the world model that gave the latents in training."""
 
 
 class State(Normalized):
@@ -73,7 +81,7 @@ class Actions(Normalized):
     kind: Literal["actions"]
     size: PositiveInt
     joints: list[str] | None = None
-    fps: _Positive | None = None
+    fps: Positive | None = None
     space: ActionSpace | None = None
     execute_rows: PositiveInt | None = None
 
@@ -83,12 +91,13 @@ class Unused(Tensor):
     shape: list[PositiveInt]
 
 
-Input = Image | State | TokenIds | TokenMask | Noise | Constant
+Input = Image | Latent | State | TokenIds | TokenMask | Noise | Constant
 Kind = TypeVar("Kind", bound=Tensor)
 
 
 class Description(Section):
     format_version: Literal[1]
+    kind: Literal["policy"] = "policy"
     file: str
     precision: Precision
     inputs: dict[str, Annotated[Input, Field(discriminator="kind")]]
@@ -103,12 +112,20 @@ class Description(Section):
 
 
 def read_description(path: Path) -> Description:
+    return parse(Description, read_filled_in(path), path, CheckpointError)
+
+
+def beside(manifest: Path, name: str) -> Path:
+    return manifest.parent / Path(name).expanduser()
+
+
+def read_filled_in(path: Path) -> dict[str, Any]:
     document = read_toml(path, CheckpointError)
     if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
         raise CheckpointError(f"{path} has format version {version}; this taktd reads {FORMAT_VERSION}. Upgrade taktd.")
     if unknown := list(_unknowns(document)):
         raise CheckpointError(f'{path}: fill in each "{UNKNOWN}", as it was in training: {listing(unknown)}')
-    return parse(Description, document, path, CheckpointError)
+    return document
 
 
 def _unknowns(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -1,6 +1,6 @@
 """What an ONNX file or a plan says about its own inputs and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,12 @@ from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
 
 from taktd.engines.arrays import Shape
 from taktd.engines.backends import select_backend
-from taktd.engines.bundle.manifest import Precision
+from taktd.engines.bundle.manifest import EMULATION, Precision
 from taktd.engines.errors import BackendError, CheckpointError
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.graph.inference import infer_types
+from taktd.engines.graph.tensorrt_rules import NEWEST, violations
+from taktd.engines.options import CUDA_PRECISIONS
 
 if TYPE_CHECKING:
     from taktd.engines.backends.gpu.trt_backend import TensorRtBackend
@@ -87,6 +89,32 @@ def load_onnx(path: Path) -> Graph:
     if not graph.ir.inputs or not graph.ir.outputs or "" not in graph.ir.opset_imports:
         raise CheckpointError(f"{path} holds no ONNX graph with inputs and outputs")
     return graph
+
+
+def refuse_own_noise(graph: Graph, path: Path) -> None:
+    for node in graph.ir.all_nodes():
+        if node.op_type.startswith(("Random", "Bernoulli", "Multinom")):
+            raise CheckpointError(
+                f"{path} draws its own noise in {node.op_type}, so its answers cannot be verified. "
+                "Export it with the noise as an input."
+            )
+
+
+def backends_for(graphs: Sequence[Graph], precision: Precision, name: object) -> tuple[list[str], list[str]]:
+    """The backends that can run a user's graphs, and notes."""
+    found = [problem for graph in graphs for problem in violations(graph, NEWEST)]
+    if found and precision not in CUDA_PRECISIONS:
+        raise CheckpointError(
+            f"TensorRT would refuse {name}: {'; '.join(found[:3])}. "
+            "It takes symmetric Q/DQ nodes, as NVIDIA Model Optimizer writes them, and INT4 in blocks of 64 or 128."
+        )
+    backends = [
+        *([] if found else ["tensorrt"]),
+        *(["cuda"] if precision in CUDA_PRECISIONS else []),
+        *(["cpu"] if precision == "fp32" else []),
+        EMULATION,
+    ]
+    return backends, [f"TensorRT is left out, since it would refuse {problem}." for problem in found[:1]]
 
 
 def _shape(path: Path, value: Value) -> Shape:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from taktd.engines.arrays import Shape
 from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, Scaling
+from taktd.engines.bundle.store import Bundle
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.imported import description as kinds
@@ -15,7 +16,14 @@ from taktd.engines.verify.cases import RESERVED_KEYS
 
 TOKENIZER_NAME = "tokenizer.json"
 # By numpy's letters: float, signed, unsigned and boolean.
-_NUMBERS = {kinds.Image: "fu", kinds.State: "f", kinds.TokenIds: "i", kinds.Noise: "f", kinds.Actions: "f"}
+_NUMBERS = {
+    kinds.Image: "fu",
+    kinds.Latent: "f",
+    kinds.State: "f",
+    kinds.TokenIds: "i",
+    kinds.Noise: "f",
+    kinds.Actions: "f",
+}
 _MAX_VALUES = 2**26
 
 
@@ -23,10 +31,10 @@ class _ContradictionError(Exception):
     """Gets the manifest's path on its way out."""
 
 
-def policy_spec(description: Description, model: ModelFile, path: Path) -> PolicySpec:
+def policy_spec(description: Description, model: ModelFile, path: Path, encoder: Bundle | None = None) -> PolicySpec:
     try:
         _check_against_file(description, model)
-        return parse(PolicySpec, _fields(description), path, CheckpointError)
+        return parse(PolicySpec, _fields(description, encoder), path, CheckpointError)
     except _ContradictionError as error:
         raise CheckpointError(f"{path}: {error}") from None
 
@@ -79,7 +87,7 @@ def _check_side(side: str, given: Mapping[str, kinds.Tensor], found: Mapping[str
             raise _ContradictionError(f"{name!r} is {dtype} in {model.path.name}, which does not suit its kind")
 
 
-def _fields(description: Description) -> dict[str, object]:
+def _fields(description: Description, encoder: Bundle | None) -> dict[str, object]:
     state, actions = _required(description, kinds.State, "state"), _required(description, kinds.Actions, "actions")
     tokens, noise = _single(description, kinds.TokenIds, "token_ids"), _single(description, kinds.Noise, "noise")
     rows, width = chunk_shape(actions)
@@ -100,7 +108,7 @@ def _fields(description: Description) -> dict[str, object]:
         raise _ContradictionError(
             f"each input needs a name of its own, and none of {listing(RESERVED_KEYS)}; got {listing(sent_as)}"
         )
-    return _images(description) | {
+    return (_latents(description, encoder, state) if encoder else _images(description)) | {
         "state": _joints(state, None) | {"name": state.name},
         "instruction": tokens
         and {
@@ -109,7 +117,6 @@ def _fields(description: Description) -> dict[str, object]:
             "max_tokens": math.prod(tokens.shape),
             "ending": tokens.ending,
         },
-        "rename": {},
         "action": _joints(actions, actions.joints)
         | {"rows": rows, "execute_rows": actions.execute_rows or rows, "fps": actions.fps, "space": actions.space},
         # The file gives the finished chunk, which is one whole step from wherever the solver starts.
@@ -134,7 +141,34 @@ def _images(description: Description) -> dict[str, object]:
     # A model that stretches or pads says nothing of the size of the frames that it was trained on.
     camera = {"required": True, "trained_size": size if fit == "exact" else None, "scaling": Scaling.identity(3)}
     cameras = [camera | {"name": name} for image in images for name in image.cameras]
-    return {"cameras": cameras, "images": {"size": size, "fit": fit}}
+    return {"cameras": cameras, "images": {"size": size, "fit": fit}, "rename": {}}
+
+
+def _latents(description: Description, encoder: Bundle, state: kinds.State) -> dict[str, object]:
+    """The robot sends what the encoder reads."""
+    latent, world = _required(description, kinds.Latent, "latent"), encoder.manifest.world
+    assert world is not None
+    if description.of_kind(kinds.Image):
+        raise _ContradictionError("a policy reads either a latent or images, not both")
+    if [size for size in latent.shape if size != 1] != [size for size in world.latent.shape if size != 1]:
+        raise _ContradictionError(f"{latent.encoder} gives latents of shape {world.latent.shape}, not {latent.shape}")
+    if any((vector.name, vector.size) != (state.name, state.size) for vector in world.vectors) or not world.cameras:
+        raise _ContradictionError(
+            f"a policy's encoder must read cameras, and may read its state {state.name!r} of {state.size} values. "
+            f"{latent.encoder} reads {listing(world.input_names)}"
+        )
+    exact = [camera.size if camera.resize == "exact" else None for camera in world.cameras]
+    cameras = [
+        {"name": camera.name, "required": True, "trained_size": size, "scaling": Scaling.identity(3)}
+        for camera, size in zip(world.cameras, exact, strict=True)
+    ]
+    needed = {
+        "name": encoder.folder.resolve().name,
+        "latent_space": world.latent.space,
+        "latent_shape": world.latent.shape,
+    }
+    images = {"size": world.cameras[0].size, "fit": "stretch"}
+    return {"cameras": cameras, "images": images, "encoder": needed, "rename": world.rename}
 
 
 def _joints(tensor: kinds.State | kinds.Actions, names: list[str] | None) -> dict[str, object]:

@@ -16,10 +16,12 @@ from taktd.engines.policy.guidance import Guidance, Prefix
 from taktd.engines.policy.instruction import InstructionEncoder
 from taktd.engines.policy.noise import draw_noise
 from taktd.engines.policy.observation import RawObservation, check_numbers, check_observation
-from taktd.engines.policy.runner import Laps, Runner
+from taktd.engines.policy.runner import Runner
 from taktd.engines.policy.tensors import Inputs, camera_tensors, shared_tensors
 from taktd.engines.policy.wiring import check_wiring, tensors_read
 from taktd.engines.progress import Progress, quiet
+from taktd.engines.stepping import Step, Steps, StepTimes, finish
+from taktd.engines.world.model import WorldModel
 
 
 @dataclass(frozen=True)
@@ -28,29 +30,33 @@ class Prediction:
     """(rows, joints) in the robot's units. Row 0 is for the observation's own tick."""
     latents: Floats | None
     """What the solver read, for verification."""
-    stages_ms: dict[str, float]
     warnings: list[str]
 
 
 class Policy:
     """Keeps nothing from one request to the next. Use it from the thread that loaded it."""
 
-    def __init__(self, spec: PolicySpec, runner: Runner, folder: Path) -> None:
+    def __init__(self, spec: PolicySpec, runner: Runner, folder: Path, encoder: WorldModel | None = None) -> None:
+        """`encoder` is the one that the spec names."""
         check_wiring(spec, runner.stages)
         self.spec = spec
-        self.runner = runner
+        self.runner, self.times, self._encoder = runner, StepTimes(), encoder
         self._wanted = tensors_read(runner.stages)
         self._instructions = InstructionEncoder(spec.instruction, folder)
         self._rng = np.random.default_rng()
 
     @classmethod
     def load(
-        cls, spec: PolicySpec, stages: Sequence[Stage], folder: Path, backend: Backend, progress: Progress = quiet
+        cls,
+        spec: PolicySpec,
+        stages: Sequence[Stage],
+        folder: Path,
+        backend: Backend,
+        progress: Progress = quiet,
+        encoder: WorldModel | None = None,
     ) -> "Policy":
-        return cls(spec, backend.runner(spec, stages, folder, progress), folder)
+        return cls(spec, backend.runner(spec, stages, folder, progress), folder, encoder)
 
-    # Overflow ends in the check for finite actions, with a better message than numpy's warning.
-    @np.errstate(all="ignore")
     def predict(
         self,
         raw: RawObservation,
@@ -60,7 +66,13 @@ class Policy:
         with_latents: bool = True,
     ) -> Prediction:
         """On a GPU, the latents cost a second download."""
-        spec, laps = self.spec, Laps()
+        return finish(self.predicting(raw, noise, prefix, with_latents), self.times)
+
+    def predicting(
+        self, raw: RawObservation, noise: Array | str | None, prefix: Prefix | None, with_latents: bool
+    ) -> Steps[Prediction]:
+        """On a CPU, several may be under way at once."""
+        spec = self.spec
         observation = check_observation(raw, spec)
         ids, state = self._instructions.encode(observation.instruction), joints.normalize_state(observation.state, spec)
         inputs = Inputs(
@@ -69,11 +81,13 @@ class Policy:
             noise=draw_noise(spec, self._rng) if noise is None else check_numbers("noise", noise, spec.noise_shape),
             guidance=None if prefix is None else Guidance(prefix, spec),
         )
-        laps.book("prepare")
-
-        actions, latents = self.runner.solve(inputs, laps, with_latents)
+        if self._encoder is not None:
+            frames = {view.camera.name: view.frame for view in observation.views}
+            latent = yield from self._encoder.encoding(frames | {spec.state.name: observation.state})
+            inputs.shared["latents"] = latent[None]
+        actions, latents = yield from self.runner.solve(inputs, with_latents)
+        yield Step("finish")
         actions = joints.unnormalize_actions(actions, spec)
         if not np.isfinite(actions).all():
             raise InferenceError("the model gave NaN or infinite actions. Check that the state is in training's units.")
-        laps.book("finish")
-        return Prediction(actions, latents, laps.totals_ms, observation.warnings)
+        return Prediction(actions, latents, observation.warnings)

@@ -1,12 +1,12 @@
 """What a policy needs from whatever runs its stages."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from taktd.engines.arrays import Floats, Shape
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.policy.tensors import Inputs
+from taktd.engines.stepping import Steps
 
 
 class Signature(Protocol):
@@ -19,19 +19,6 @@ class Signature(Protocol):
     def outputs(self) -> Mapping[str, Shape]: ...
 
 
-class Laps:
-    """Books each stretch of time to one name, so that the stages add up to the whole."""
-
-    def __init__(self) -> None:
-        self.totals_ms: dict[str, float] = {}
-        self._last_s = time.perf_counter()
-
-    def book(self, name: str) -> None:
-        now_s = time.perf_counter()
-        self.totals_ms[name] = self.totals_ms.get(name, 0.0) + 1e3 * (now_s - self._last_s)
-        self._last_s = now_s
-
-
 class Runner(Protocol):
     @property
     def stages(self) -> Sequence[tuple[Stage, Signature]]: ...
@@ -40,5 +27,5 @@ class Runner(Protocol):
     def cuda_graphs(self) -> str | None:
         """One of "on", "off" and "failed: REASON". None on a CPU. Any thread may read it."""
 
-    def solve(self, inputs: Inputs, laps: Laps, with_latents: bool) -> tuple[Floats, Floats | None]:
+    def solve(self, inputs: Inputs, with_latents: bool) -> Steps[tuple[Floats, Floats | None]]:
         """The solver's result in the model's units, and the latents."""

@@ -36,6 +36,7 @@ def camera_shapes(spec: PolicySpec) -> dict[str, Shape]:
 
 def shared_shapes(spec: PolicySpec) -> dict[str, Shape]:
     return {
+        **({"latents": (1, *spec.encoder.latent_shape)} if spec.encoder else {}),
         "token_ids": (1, None),
         "padded_token_ids": (1, spec.max_tokens),
         **dict.fromkeys(("token_count", "camera_count"), (1,)),
@@ -53,8 +54,12 @@ def camera_tensors(view: View, size: ImageSize, wanted: Collection[str]) -> Tens
         "pixel_scale": np.array(scaling.scale, np.float32).reshape(3, 1, 1),
     }
     if "frame_pixels" in wanted:
-        tensors["row_places"], tensors["row_weights"] = _sources(height, view.fitted_size[0], size.height, width)
-        tensors["column_places"], tensors["column_weights"] = _sources(width, view.fitted_size[1], size.width, 1)
+        tensors["row_places"], tensors["row_weights"] = bilinear_sources(
+            height, view.fitted_size[0], size.height, width
+        )
+        tensors["column_places"], tensors["column_weights"] = bilinear_sources(
+            width, view.fitted_size[1], size.width, 1
+        )
     return {name: tensor for name, tensor in tensors.items() if name in wanted}
 
 
@@ -80,7 +85,7 @@ def real_latents(tensors: Tensors) -> Floats | None:
 
 
 @lru_cache(maxsize=64)
-def _sources(length: int, fitted: int, padded: int, stride: int) -> tuple[Array, Floats]:
+def bilinear_sources(length: int, fitted: int, padded: int, stride: int) -> tuple[Array, Floats]:
     """Along one axis: the two source pixels of each resized one, and their weights. In float32, as PyTorch has it."""
     half = np.float32(0.5)
     centres = np.maximum(

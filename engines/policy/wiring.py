@@ -11,6 +11,9 @@ from taktd.engines.policy.tensors import camera_shapes, shared_shapes
 
 LoadedStage = tuple[Stage, Signature]
 
+HISTORY, NEXT = "history", "next_"
+"""In a world model, the input `history…` is the stage's own last `next_history…`, and zeros at first."""
+
 
 def tensors_read(stages: Sequence[LoadedStage]) -> set[str]:
     return {stage.namespace + name for stage, graph in stages for name in graph.inputs}
@@ -23,25 +26,27 @@ def pads_cameras(stages: Sequence[LoadedStage]) -> bool:
 
 def check_wiring(spec: PolicySpec, stages: Sequence[LoadedStage]) -> None:
     shared = shared_shapes(spec)
-    camera_outputs = _connect(stages, "camera", camera_shapes(spec))
+    camera_outputs = connect(stages, "camera", camera_shapes(spec))
     required = sum(camera.required or pads_cameras(stages) for camera in spec.cameras)
     chunk = (1, *spec.noise_shape)
     for camera_count in sorted({max(required, 1), len(spec.cameras)}):
         known = shared | {name: (camera_count, *shape[1:]) for name, shape in camera_outputs.items()}
-        _connect(stages, "encode", known)
+        connect(stages, "encode", known)
         known |= {"noisy_actions": chunk, "step": (1,)}
-        velocity = _connect(stages, "step", known).get("velocity")
+        velocity = connect(stages, "step", known).get("velocity")
         if velocity is None or not _fits(velocity, chunk):
             raise BundleError(f"the last step stage must return the tensor 'velocity' of shape {chunk}, not {velocity}")
 
 
-def _connect(stages: Sequence[LoadedStage], role: str, known: dict[str, Shape]) -> Mapping[str, Shape]:
+def connect(stages: Sequence[LoadedStage], role: str, known: dict[str, Shape]) -> Mapping[str, Shape]:
     """Add the outputs of the role's stages to `known`, and return those of its last one."""
     outputs: Mapping[str, Shape] = {}
     for stage, graph in stages:
         if stage.role != role:
             continue
         for name, shape in _named(stage, graph.inputs).items():
+            if role in ("encoder", "decoder") and name.startswith(HISTORY) and graph.outputs.get(NEXT + name) == shape:
+                continue
             if name not in known:
                 raise BundleError(f"{stage.file} reads the tensor {name!r}, which nothing before it provides")
             if not _fits(shape, known[name]):

@@ -1,7 +1,7 @@
-"""What flows through each graph while the float32 policy runs."""
+"""What flows through each graph while the float32 model runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,10 @@ import onnx_ir as ir
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Stage
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.graph.builder import Graph, ints
 from taktd.engines.graph.layers import QUANTIZABLE
-from taktd.engines.policy.host import HostRunner
-from taktd.engines.policy.pipeline import Policy
+from taktd.engines.policy.host import Session
 from taktd.engines.quantize.half import values_at_risk
-from taktd.engines.verify.cases import Case
 
 
 @dataclass(frozen=True)
@@ -30,25 +27,36 @@ class ChannelStatistics:
 
 
 @dataclass(frozen=True)
+class ConvolutionRanges:
+    inputs: tuple[float, float]
+    outputs: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class StageStatistics:
     products: dict[str, ChannelStatistics]
     peaks: dict[str, float]
     """Of the values that float16 might have to hold. Only of a portable graph."""
+    convolutions: dict[str, ConvolutionRanges] = field(default_factory=dict)
+
+
+def quantizable(graph: Graph, operator: str) -> dict[str, ir.Node]:
+    return {
+        str(node.name): node for node in graph.ir if QUANTIZABLE in node.metadata_props and node.op_type == operator
+    }
 
 
 def quantizable_products(graph: Graph) -> dict[str, ir.Node]:
-    return {str(node.name): node for node in graph.ir if QUANTIZABLE in node.metadata_props}
+    return quantizable(graph, "MatMul")
 
 
 def calibrate(
-    spec: PolicySpec, stages: Sequence[Stage], folder: Path, cases: Iterable[Case]
+    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[tuple[Stage, Session]]], object]
 ) -> dict[str, StageStatistics]:
-    """By stage name."""
+    """By stage name. `run` puts the calibration cases through the sessions that it is given."""
     probes = [(stage, _ProbedSession(folder / stage.file)) for stage in stages]
-    policy = Policy(spec, HostRunner(spec, probes), folder)
-    for case in cases:
-        policy.predict(case.observation, case.noise)
-    return {stage.name: probe.statistics() for stage, probe in probes}
+    run(probes)
+    return {stage.name: probe.statistics() for stage, probe in probes if probe.runs}
 
 
 class _ProbedSession:
@@ -57,33 +65,38 @@ class _ProbedSession:
     def __init__(self, path: Path) -> None:
         graph = Graph.load(path)
         own_outputs = {value.name for value in graph.ir.outputs}
-        self._products = list(quantizable_products(graph))
+        self._products, self._convolutions = list(quantizable_products(graph)), list(quantizable(graph, "Conv"))
         _add_probes(graph)
         probed_path = path.with_suffix(".probed.onnx")
         graph.save_without_weights(probed_path)
-        self._session = CpuBackend().load(probed_path)
+        self._session = CpuBackend().load(probed_path, shares_memory=True)
         self.inputs = self._session.inputs
         self.outputs = {name: shape for name, shape in self._session.outputs.items() if name in own_outputs}
         self._totals: dict[str, Array] = {}
-        self._runs = 0
+        self.runs = 0
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self._session.run(tensors)
-        self._runs += 1
+        self.runs += 1
         for name in outputs.keys() - self.outputs.keys():
-            combine = np.maximum if name.startswith(("peak:", "range:")) else np.add
+            combine = np.add if name.startswith(("mean:", "magnitude:")) else np.maximum
             self._totals[name] = combine(self._totals.get(name, np.float32(0)), outputs.pop(name))
         return outputs
 
     def statistics(self) -> StageStatistics:
         totals = self._totals
-        means = {name: np.asarray(total / self._runs, np.float32) for name, total in totals.items()}
+        means = {name: np.asarray(total / self.runs, np.float32) for name, total in totals.items()}
+
+        def bounds(name: str) -> tuple[float, float]:
+            return -float(totals[f"below:{name}"]), float(totals[f"above:{name}"])
+
         return StageStatistics(
             {
                 name: ChannelStatistics(totals[f"peak:{name}"], means[f"mean:{name}"], means.get(f"magnitude:{name}"))
                 for name in self._products
             },
             {name.removeprefix("range:"): float(peak) for name, peak in totals.items() if name.startswith("range:")},
+            {name: ConvolutionRanges(bounds(f"in:{name}"), bounds(f"out:{name}")) for name in self._convolutions},
         )
 
 
@@ -96,6 +109,10 @@ def _add_probes(graph: Graph) -> None:
             if value.producer() in (node, None):
                 at_risk.remove(value)
                 graph.output(f"range:{value.name}", graph.op("ReduceMax", graph.op("Abs", value), keepdims=0), [])
+        if QUANTIZABLE in node.metadata_props and node.op_type == "Conv":
+            for side, x in (("in", node.inputs[0]), ("out", node.outputs[0])):
+                graph.output(f"above:{side}:{node.name}", graph.op("ReduceMax", x, keepdims=0), [])
+                graph.output(f"below:{side}:{node.name}", graph.op("Neg", graph.op("ReduceMin", x, keepdims=0)), [])
         if (name := str(node.name)) in products:
             x = node.inputs[0]
             size = graph.op("Abs", x)

@@ -11,6 +11,7 @@ from taktd.engines.graph.builder import TENSORRT_DOMAIN, Graph, Value, constant_
 from taktd.engines.graph.inference import FP4_DYNAMIC_QUANTIZE
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import ChannelStatistics, StageStatistics, quantizable_products
+from taktd.engines.quantize.convolutions import quantize_for_gpu
 from taktd.engines.quantize.half import MAX_PEAK, halve
 from taktd.engines.quantize.smoothing import TINY, folded_into_norm, smoothing_for
 
@@ -26,7 +27,8 @@ def lower_precision(graph: Graph, precision: Precision, role: Role, statistics: 
     products = quantizable_products(graph)
     weights = {name: constant_array(node.inputs[1]) for name, node in products.items()}
     halve(graph, statistics.peaks)
-    if role == "camera":
+    quantize_for_gpu(graph, _FOR_CAMERAS.get(precision, precision), statistics.convolutions)
+    if role in ("camera", "image"):
         precision = _FOR_CAMERAS.get(precision, precision)
     if precision == "fp16":
         return
@@ -112,26 +114,30 @@ def _int4(product: _Product) -> None:
 
 
 def _nvfp4(product: _Product) -> None:
-    """In the layout of NVIDIA's Model Optimizer: blocks along the last axis, and scales in float32."""
-    graph, block = product.graph, formats.NVFP4_BLOCK
+    product.smooth(smoothing_for(product.weight, product.magnitude))
+    product.pad_to(formats.NVFP4_BLOCK)
+    graph, rounded = product.graph, formats.to_nvfp4(product.weight, _importance(product))
+    x = graph.op("Cast", product.x, to=ir.DataType.FLOAT)
+    operands = nvfp4_operands(graph, x, _FLOAT_HEADROOM * float(product.peak.max()), rounded)
+    x, weight = (graph.op("Cast", operand, to=ir.DataType.FLOAT16) for operand in operands)
+    product.replace(x, weight, rounded.restored)
+
+
+def nvfp4_operands(graph: Graph, x: Value, peak: float, rounded: formats.Rounded) -> tuple[Value, Value]:
+    """Both sides of a product, in the layout of NVIDIA's Model Optimizer: blocks along the last axis, and float32."""
+    block = formats.NVFP4_BLOCK
     graph.require_opset(23)
     graph.ir.opset_imports[TENSORRT_DOMAIN] = 1
-    product.smooth(smoothing_for(product.weight, product.magnitude))
-    product.pad_to(block)
 
     def dequantized(levels: Value | Array, scales: Value | Array, global_scale: Value | Array | None) -> Value:
         scales = graph.op("DequantizeLinear", scales, global_scale)
         return graph.op("DequantizeLinear", levels, scales, axis=-1, block_size=block)
 
-    global_scale = graph.constant(formats.nvfp4_global_scale(_FLOAT_HEADROOM * float(product.peak.max())))
-    operands = graph.op("Cast", product.x, to=ir.DataType.FLOAT), global_scale
+    global_scale = graph.constant(formats.nvfp4_global_scale(peak))
     settings = {"axis": -1, "block_size": block, "scale_type": int(ir.DataType.FLOAT8E4M3FN)}
-    levels, scales = graph.node(FP4_DYNAMIC_QUANTIZE, operands, TENSORRT_DOMAIN, settings, outputs=2)
-    x = graph.op("Cast", dequantized(levels, scales, global_scale), to=ir.DataType.FLOAT16)
-
-    rounded = formats.to_nvfp4(product.weight, _importance(product))
-    weight = graph.op("Transpose", dequantized(rounded.levels.T, rounded.scale.T, rounded.global_scale), perm=[1, 0])
-    product.replace(x, graph.op("Cast", weight, to=ir.DataType.FLOAT16), rounded.restored)
+    levels, scales = graph.node(FP4_DYNAMIC_QUANTIZE, (x, global_scale), TENSORRT_DOMAIN, settings, outputs=2)
+    weight = dequantized(rounded.levels.T, rounded.scale.T, rounded.global_scale)
+    return dequantized(levels, scales, global_scale), graph.op("Transpose", weight, perm=[1, 0])
 
 
 def _importance(product: _Product) -> Floats:

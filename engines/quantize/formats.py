@@ -62,7 +62,7 @@ def to_int4(weight: Floats, importance: Floats) -> Rounded:
     )
 
 
-def to_nvfp4(weight: Floats, importance: Floats) -> Rounded:
+def to_nvfp4(weight: Floats, importance: Floats, peak_levels: tuple[int, ...] = (FP4_MAX, 4)) -> Rounded:
     """E2M1 values with an FP8 scale for each block of inputs, under one float32 scale."""
     blocks = weight.reshape(-1, NVFP4_BLOCK, weight.shape[1])
     peak = np.abs(blocks).max(axis=1, keepdims=True)
@@ -79,7 +79,7 @@ def to_nvfp4(weight: Floats, importance: Floats) -> Rounded:
         return np.asarray(levels_at(scale).astype(np.float32) * (scale * global_scale))
 
     # There is no level between 4 and 6, so some blocks are better off with their peak at 4.
-    candidates = [block_scale(level) for level in (FP4_MAX, 4)]
+    candidates = [block_scale(level) for level in peak_levels]
     scale = _best(candidates, [restored(scale) - blocks for scale in candidates], importance)
     return Rounded(
         levels_at(scale).reshape(weight.shape),

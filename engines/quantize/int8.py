@@ -39,6 +39,7 @@ def quantize_weight(weight: Floats, inputs: ChannelStatistics) -> QuantizedWeigh
 
 
 def quantize_graph(graph: Graph, statistics: Mapping[str, ChannelStatistics]) -> None:
+    graph.ir.opset_imports[ORT_DOMAIN] = 1
     for name, node in quantizable_products(graph).items():
         x, weight = node.inputs
         assert x is not None

@@ -4,7 +4,7 @@ import hashlib
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,25 +35,29 @@ class Case:
     @property
     def digest(self) -> str:
         """Identifies the observation, to tell later whether calibration has seen it."""
-        digest = hashlib.sha256()
-        for _, value in sorted(self.observation.items()):
-            digest.update(value.encode(errors="replace") if isinstance(value, str) else value.tobytes())
-        return digest.hexdigest()[:16]
+        return digest_of(self.observation)
 
 
-def case_files(folder: Path) -> list[Path]:
-    """The folder's .npz files in natural order, without the hidden companions that macOS leaves."""
+def digest_of(values: Mapping[str, Array | str]) -> str:
+    digest = hashlib.sha256()
+    for _, value in sorted(values.items()):
+        digest.update(value.encode(errors="replace") if isinstance(value, str) else value.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def case_files(folder: Path, suffixes: Sequence[str] = (".npz",)) -> list[Path]:
+    """The folder's files in natural order, without the hidden companions that macOS leaves."""
     if not folder.is_dir():
-        raise CaseError(f"{folder} is not a folder; give a folder of .npz cases")
-    paths = [path for path in folder.iterdir() if path.suffix.lower() == ".npz" and not path.name.startswith(".")]
+        raise CaseError(f"{folder} is not a folder; give a folder of {' or '.join(suffixes)} cases")
+    paths = [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
     if not paths:
         hint = f" Did you mean {folder / 'cases'}?" if (folder / "cases").is_dir() else ""
-        raise CaseError(f"{folder} holds no .npz cases.{hint}")
+        raise CaseError(f"{folder} holds no {' or '.join(suffixes)} cases.{hint}")
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
 
 
 def read_case(path: Path) -> Case:
-    arrays = _read_arrays(path)
+    arrays = read_arrays(path)
     noise, actions, latents = (arrays.pop(key, None) for key in RESERVED_KEYS)
     for key, answer in (("action", actions), ("value_cache", latents)):
         if answer is not None and not (answer.dtype.kind == "f" and np.isfinite(answer).all()):
@@ -71,7 +75,10 @@ def read_case_for(spec: PolicySpec, path: Path) -> Case:
 
 def write_case(path: Path, case: Case) -> None:
     entries = case.observation | {"noise": case.noise, "action": case.actions, "value_cache": case.latents}
-    arrays = {key: value for key, value in entries.items() if value is not None}
+    write_arrays(path, {key: value for key, value in entries.items() if value is not None})
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array | str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for key, value in arrays.items():
@@ -91,7 +98,7 @@ def store_cases(
     return stored
 
 
-def _read_arrays(path: Path) -> dict[str, Array]:
+def read_arrays(path: Path) -> dict[str, Array]:
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:

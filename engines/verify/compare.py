@@ -60,6 +60,11 @@ class Report:
     joints: list[JointError]
     cases: list[CaseResult]
 
+    @property
+    def figures(self) -> dict[str, float]:
+        figures = {name: getattr(self, name) for name in Tolerance.model_fields}
+        return {name: value for name, value in figures.items() if value is not None}
+
 
 def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibrated_on: Collection[str] = ()) -> Report:
     action = policy.spec.action
@@ -70,7 +75,7 @@ def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibra
             lacking = "action" if case.actions is None else "noise"
             raise CaseError(f"{case.name} holds no {lacking!r}. Give a float32 bundle to answer it with --reference.")
         prediction = _predict(policy, case)
-        errors.append(_difference(case, "action", prediction.actions, case.actions))
+        errors.append(difference(case.name, "action", prediction.actions, case.actions))
         in_sigma = errors[-1] / sigma
         drift = _drift(case, prediction)
         results.append(CaseResult(case.name, _peak(in_sigma), _rms(in_sigma), drift, case.digest in calibrated_on))
@@ -135,17 +140,20 @@ def _predict(policy: Policy, case: Case) -> Prediction:
 def _drift(case: Case, prediction: Prediction) -> float | None:
     if case.latents is None or prediction.latents is None:
         return None
-    difference = _difference(case, "value_cache", prediction.latents, case.latents)
-    return _rms(difference) / max(_rms(case.latents), float(np.finfo(np.float32).tiny))
+    return relative_error(difference(case.name, "value_cache", prediction.latents, case.latents), case.latents)
 
 
-def _difference(case: Case, key: str, found: Array, expected: Array) -> Array:
+def relative_error(error: Array, expected: Array) -> float:
+    return _rms(error) / max(_rms(expected), float(np.finfo(np.float32).tiny))
+
+
+def difference(case_name: str, key: str, found: Array, expected: Array) -> Array:
     if found.shape != expected.shape:
         raise CaseError(
-            f"{case.name}: {key!r} has shape {expected.shape} but the model gives {found.shape}. "
+            f"{case_name}: {key!r} has shape {expected.shape} but the model gives {found.shape}. "
             "Is the case from another checkpoint?"
         )
-    return np.asarray(found.astype(np.float64) - expected)
+    return np.asarray(found != expected if found.dtype == bool else found.astype(np.float64) - expected)
 
 
 def _peak(values: Array) -> float:

@@ -1,40 +1,56 @@
 """Verifying a bundle on its own cases or on the user's."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.manifest import Tolerance
-from taktd.engines.bundle.store import open_bundle
+from taktd.engines.background import compare as background
+from taktd.engines.background.cases import Sample, read_sample, sample_files
+from taktd.engines.bundle.manifest import Limits, Tolerance
+from taktd.engines.bundle.store import Bundle, open_bundle
 from taktd.engines.errors import BundleError
-from taktd.engines.model import Model
+from taktd.engines.model import BackgroundModel, Model
 from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.verify.cases import Case, case_files, read_case_for
 from taktd.engines.verify.compare import Report, completed_by
 
+Result = TypeVar("Result", Report, background.Findings)
+Limit = TypeVar("Limit", Tolerance, Limits)
+
 
 @dataclass(frozen=True)
-class Verification:
-    report: Report
-    tolerance: Tolerance
+class Verification(Generic[Result, Limit]):
+    report: Result
+    tolerance: Limit
     answers_from: list[str]
 
 
 def verify_bundle(
-    folder: Path, backend: Backend, cases: Path | None = None, reference: Path | None = None, progress: Progress = quiet
-) -> Verification:
+    folder: Path,
+    backend: Backend,
+    cases: Path | None = None,
+    reference: Path | None = None,
+    progress: Progress = quiet,
+    encoder: Path | None = None,
+) -> Verification[Report, Tolerance]:
+    """A policy. If it reads latents, the reference is its float32 encoder."""
     bundle = open_bundle(folder)
+    if encoder and not bundle.policy.encoder:
+        raise BundleError(f"--encoder: {folder} reads frames, not a world model's latents. Leave it out.")
     paths = case_files(cases) if cases else bundle.case_files
     progress(f"Loading {folder}")
-    model = Model.load(bundle, backend, progress)
-    judge = _load_reference(reference, backend) if reference else None
+    model, judge = Model.load(bundle, backend, progress, [open_bundle(encoder)] if encoder else ()), None
+    if reference:
+        theirs, their_backend = load_reference(reference, backend)
+        judge = Model.load(bundle, their_backend, others=[theirs]) if encoder else Model.load(theirs, their_backend)
     sources: set[str] = set()
 
     def answered_cases() -> Iterator[Case]:
         for index, path in enumerate(announced(paths, "Verifying", progress)):
-            case = read_case_for(bundle.manifest.policy, path)
+            case = read_case_for(bundle.policy, path)
             if case.is_answered:
                 sources.add("cases" if cases else bundle.manifest.cases[index].answers_from)
             completed = completed_by(judge.policy, case) if judge else case
@@ -42,15 +58,51 @@ def verify_bundle(
                 sources.add("reference")
             yield completed
 
-    report = model.verify(answered_cases())
-    return Verification(report, model.variant.tolerance, sorted(sources))
+    return Verification(model.verify(answered_cases()), model.tolerance, sorted(sources))
 
 
-def _load_reference(folder: Path, backend: Backend) -> Model:
+def verify_background(
+    folder: Path, backend: Backend, cases: Path | None = None, reference: Path | None = None, progress: Progress = quiet
+) -> Verification[background.Findings, Limits]:
+    """A segmenter or a world model. A reference's answers replace those of the bundle's own cases."""
+    bundle = open_bundle(folder)
+    paths = sample_files(cases) if cases else bundle.case_files
+    progress(f"Loading {folder}")
+    model = BackgroundModel.load(bundle, backend, progress)
+    judge = BackgroundModel.load(*load_reference(reference, backend)) if reference else None
+    sources = {"reference"} if judge else set()
+
+    def answered_cases() -> Iterator[Sample]:
+        for index, path in enumerate(announced(paths, "Verifying", progress)):
+            case = read_sample(model.engine.spec, path)
+            case = replace(case, answers={}) if judge and not cases else case
+            if case.answers:
+                sources.add("cases" if cases else bundle.manifest.cases[index].answers_from)
+            yield background.completed_by(judge.engine, case) if judge else case
+
+    findings = model.verify(answered_cases())
+    assert isinstance(model.variant.tolerance, dict)
+    return Verification(findings, model.variant.tolerance, sorted(sources))
+
+
+def check_readers(world: Bundle, policies: Sequence[Path], backend: Backend) -> list[Report]:
+    """Each policy's stored cases, with this world model's encoder in place of the one that answered them."""
+    reports = []
+    for bundle in map(open_bundle, policies):
+        if not bundle.policy.encoder:
+            raise BundleError(f"--policy: {bundle.folder} reads frames, not a world model's latents")
+        model = Model.load(bundle, backend.suited_to(bundle), others=[world])
+        report = model.verify(read_case_for(bundle.policy, path) for path in bundle.case_files)
+        reports.append(replace(report, failures=[f"{bundle.folder}: {failure}" for failure in report.failures]))
+    return reports
+
+
+def load_reference(folder: Path, backend: Backend) -> tuple[Bundle, Backend]:
     bundle = open_bundle(folder)
     # A fault of the GPU's that spoilt both alike would go unseen.
     if backend.name != "cpu" or backend.emulates:
         backend = CpuBackend() if bundle.has_variant_for("cpu") else backend
+    backend = backend.suited_to(bundle)
     if (precision := backend.variant_of(bundle).precision) != "fp32":
         raise BundleError(f"--reference: expected an fp32 bundle, but {folder} is {precision}")
-    return Model.load(bundle, backend)
+    return bundle, backend

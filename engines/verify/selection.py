@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from taktd.engines.bundle.manifest import Calibration
 from taktd.engines.bundle.policy_spec import PolicySpec
@@ -17,6 +18,14 @@ SYNTHETIC_CALIBRATION_CASES = 8
 MAX_CALIBRATION_CASES = 64
 _HOLD_OUT_ONE_IN = 4
 _CALIBRATION_SEED, _STORED_SEED = 0, 1
+
+
+class _HasDigest(Protocol):
+    @property
+    def digest(self) -> str: ...
+
+
+Digested = TypeVar("Digested", bound=_HasDigest)
 
 
 @dataclass(frozen=True)
@@ -45,20 +54,16 @@ def select_cases(
     given = read(case_files(cases)[:STORED_CASES]) if cases else []
     answered = [case for case in given if case.is_answered]
     unanswered = [case for case in given if not case.is_answered]
-    notes, pool = [], []
+    notes: list[str] = []
+    pool: list[Case] = []
     if cases and (count := len(case_files(cases))) > len(given):
         notes.append(f"Checked and stored {len(given)} of the {count} cases. `taktd verify --cases` checks them all.")
     if calibration and not calibrates:
         notes.append("--calibration was not used: fp32 needs none.")
     elif calibration:
         paths = case_files(calibration)
-        count = min(len(paths), MAX_CALIBRATION_CASES)
-        pool = read([paths[index * len(paths) // count] for index in range(count)])
-        # Verification says little on cases that calibration has seen, so keep some back where there are enough.
-        stored_digests = {case.digest for case in given}
-        pool = [case for case in pool if case.digest not in stored_digests] or pool
-        for _ in range(0 if given else min(STORED_CASES, len(pool) // _HOLD_OUT_ONE_IN)):
-            unanswered.append(pool.pop())
+        pool, spare = held_out(read(spread_over(paths)), given)
+        unanswered += spare
         notes.append(f"Calibrated on {len(pool)} of the {len(paths)} cases given.")
     elif calibrates:
         pool = synthetic(SYNTHETIC_CALIBRATION_CASES, _CALIBRATION_SEED)
@@ -71,6 +76,18 @@ def select_cases(
         unanswered += synthetic(STORED_CASES - len(unanswered), _STORED_SEED)
     record = Calibration(data="given" if calibration else "synthetic", case_digests=[case.digest for case in pool])
     return Selection(answered, unanswered, pool, record if calibrates else None, notes)
+
+
+def spread_over(paths: list[Path]) -> list[Path]:
+    count = min(len(paths), MAX_CALIBRATION_CASES)
+    return [paths[index * len(paths) // count] for index in range(count)]
+
+
+def held_out(pool: list[Digested], stored: list[Digested]) -> tuple[list[Digested], list[Digested]]:
+    """The cases to calibrate on, and some to store if there are none: verification says little on those it has seen."""
+    digests = {case.digest for case in stored}
+    pool = [case for case in pool if case.digest not in digests] or pool
+    return pool, [pool.pop() for _ in range(0 if stored else min(STORED_CASES, len(pool) // _HOLD_OUT_ONE_IN))]
 
 
 def _checked(case: Case, spec: PolicySpec, instructions: InstructionEncoder) -> Case:

@@ -19,6 +19,8 @@ HoldReason = Literal[
     "frozen_camera",
     "stalled",
     "stopped",
+    "surprise",
+    "unwatched",
 ]
 
 
@@ -42,3 +44,5 @@ class Command:
     clamped: tuple[str, ...]
     """The joints that a limit held back."""
     queued_ticks: int
+    surprise: float | None = None
+    """On the tick at which the world model's prediction is found to have failed: by how much."""

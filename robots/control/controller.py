@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -20,11 +21,13 @@ from taktd.robots.control.intake import Intake, finite_vector, for_sending, read
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.control.link import Link
+from taktd.robots.control.lookout import Lookout
 from taktd.robots.control.loop import ControlLoop, Request, Settings
 from taktd.robots.control.modes import DEFAULT_MODE, mode_named
 from taktd.robots.control.pacing import paced
 from taktd.robots.control.policy import PolicyFacts, check_positive
 from taktd.robots.control.record import Exchange, RunReport
+from taktd.robots.control.surprise import REACTIONS, WorldFacts
 from taktd.robots.control.verdict import Verdict
 from taktd.robots.control.watch import Watch
 from taktd.robots.errors import TaktdError, failure
@@ -65,6 +68,9 @@ class Controller:
         frozen_after_s: float | None = 0.5,
         allow_infeasible: bool = False,
         name: str | None = None,
+        world: str | None = None,
+        on_surprise: str = "replan",
+        surprise_threshold: float | None = None,
     ) -> None:
         default_name = f"{socket.gethostname()[:40]}-{os.getpid()}-{next(_NUMBERS)}"
         self.name = RobotStatus.read({"name": default_name if name is None else name}, "invalid_argument").name
@@ -73,11 +79,20 @@ class Controller:
         for name, seconds in (("max_age_s", max_age_s), ("frozen_after_s", frozen_after_s)):
             if seconds is not None:
                 check_positive(name, seconds)
+        if on_surprise not in REACTIONS:
+            raise failure("invalid_argument", f"on_surprise: expected 'replan' or 'hold', got {shown(on_surprise)}")
+        if world is None and (on_surprise == "hold" or surprise_threshold is not None):
+            raise failure("invalid_argument", "nothing can surprise without a world model. Name one with world=.")
         settings = Settings(mode_named(mode), horizon, max_hold_s, auto_resume=auto_resume, timeout_s=client.timeout_s)
         robot = _robot_limits(limits, joints)
         self._given_facts = policy_hz, action_space
         description = client.describe_model(model)
+        if description["kind"] != "policy":
+            raise failure(
+                "incompatible_model", f"{shown(description['name'])} is a {description['kind']} model, not a policy"
+            )
         binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz)
+        watched = None if world is None else WorldFacts.read(client.describe_model(world), binding, surprise_threshold)
         # A URDF's order is an accident of its exporter: the SO-101's begins with the gripper.
         if joints is None and is_urdf_path(limits) and (np.diff(binding.joints.columns) < 0).any():
             order = f"the URDF lists the joints as {binding.joints.limits.listing}, and the policy in another order"
@@ -93,6 +108,8 @@ class Controller:
         self._closed = self._warned_of_haste = False
         self._lock = threading.Lock()
         self._link = Link(client, model, self._loop.latency.seconds)
+        self._lookout = watched and Lookout(client, watched, on_surprise == "hold")
+        self._logged_trouble = False
 
     @property
     def hz(self) -> float:
@@ -133,8 +150,13 @@ class Controller:
                 raise failure("closed", "the controller is closed; make a new one")
             self._take_arrivals()
             now_s = time.monotonic()
-            outgoing = self._observe(observation, now_s, captured_s, pose)
+            surprise = self._lookout.react(self._loop, now_s) if self._lookout else None
+            measured, outgoing = self._observe(observation, now_s, captured_s, pose)
             command = self._loop.command(now_s)
+            if self._lookout:
+                command = replace(command, surprise=surprise)
+                seen = None if measured is None or observation is None else (observation, measured)
+                self._lookout.note(self._loop, now_s, seen, command.action)
             self._log_change(command)
             if outgoing is not None:  # Last, because the thread that it wakes competes for the interpreter.
                 self._link.send(*outgoing, self._loop.binding.policy.fingerprint, self._status(command))
@@ -143,6 +165,8 @@ class Controller:
     def stop(self) -> Command | None:
         """The command to send when the loop ends, or a velocity would stand. None if nothing has been commanded."""
         with self._lock:
+            if self._lookout:
+                self._lookout.reset()
             return self._loop.stop(time.monotonic())
 
     def reset(self) -> None:
@@ -150,6 +174,8 @@ class Controller:
         with self._lock:
             self._loop.reset()
             self._watch.reset()
+            if self._lookout:
+                self._lookout.reset()
             if (executed := self._loop.record.executed_ticks) > self._executed_before_episode:
                 self._episode, self._executed_before_episode = self._episode + 1, executed
 
@@ -157,6 +183,11 @@ class Controller:
         """Release the latch. Raises, and stays latched, if the daemon's new model does not fit this robot."""
         with self._lock:
             self._resume()
+
+    def planned_actions(self) -> np.ndarray:
+        """What is queued, as the policy's rows, which is what `Client.imagine` takes."""
+        with self._lock:
+            return self._loop.planned()
 
     def report(self) -> RunReport:
         with self._lock:
@@ -172,6 +203,8 @@ class Controller:
         """Returns promptly. The client stays open."""
         self._closed = True
         self._link.close()
+        if self._lookout:
+            self._lookout.close()
 
     def __enter__(self) -> "Controller":
         return self
@@ -200,7 +233,8 @@ class Controller:
 
     def _observe(
         self, observation: Mapping[str, object] | None, now_s: float, captured_s: float | None, pose: object
-    ) -> tuple[Request, dict[str, object]] | None:
+    ) -> tuple[np.ndarray | None, tuple[Request, dict[str, object]] | None]:
+        """The pose if the observation is good, and what to send."""
         binding = self._loop.binding
         measured = None
         try:
@@ -215,10 +249,10 @@ class Controller:
             fault = Hold("bad_observation", str(error))
         if fault is not None:
             self._loop.observe_fault(now_s, fault, measured)
-            return None
+            return None, None
         assert measured is not None
         request = self._loop.observe(now_s, measured, captured_s)
-        return None if request is None else (request, for_sending(inputs, state, binding))
+        return measured, None if request is None else (request, for_sending(inputs, state, binding))
 
     def _resume(self) -> None:
         # Forgotten even if it is refused, so that the next resume() asks the daemon again.
@@ -245,6 +279,10 @@ class Controller:
         if condition != self._logged and command.reason not in (None, "waiting"):
             _log.warning("%s: %s", "latched until resume()" if command.latched else "holding", command.detail)
         self._logged = condition
+        trouble = self._lookout and self._lookout.trouble
+        if trouble and not self._logged_trouble and not command.holding:
+            _log.warning("surprises go unnoticed: %s", trouble)
+        self._logged_trouble = bool(trouble) and (self._logged_trouble or not command.holding)
         if self._loop.record.early_ticks == _EARLY_TICKS_TO_WARN and not self._warned_of_haste:
             self._warned_of_haste = True
             _log.warning("step() is called faster than hz=%g, so commands repeat. Pass your loop's rate.", self.hz)

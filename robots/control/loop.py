@@ -68,7 +68,7 @@ class ControlLoop:
         self._plan = Plan(settings.mode, binding.joints.is_gripper)
         self._throttle = Throttle(binding.hz)
         self._pose = np.full(len(binding.joints.names), np.nan)
-        self._captured_s = self._retry_s = -math.inf
+        self._captured_s = self._retry_s = self._asked_s = self._surprised_s = -math.inf
         self._played_at_origin, self._at_seam = 0, False
         self.bind(binding)
         self.reset()
@@ -116,7 +116,8 @@ class ControlLoop:
             return None
         captured_s = now_s if captured_s is None else captured_s
         self._in_flight = _InFlight(next(self._ids), now_s, captured_s, self._plan.played, pose)
-        if not (self.settings.mode.guided and len(self._plan)):
+        is_surprised, self._asked_s = self._surprised_s > self._asked_s, now_s
+        if is_surprised or not (self.settings.mode.guided and len(self._plan)):
             return Request(self._in_flight.id, None, 0)
         delay_rows = self.binding.rows_of_ticks(self.binding.ticks_of_seconds(self.latency.seconds))
         guiding = self._plan.queued[: self.binding.ticks_of_rows(delay_rows + _SOFT_GUIDED_ROWS)]
@@ -134,6 +135,20 @@ class ControlLoop:
             self._governor = Governor(self.binding, pose)
         self._begin_tick(now_s)
         self._stop(fault)
+
+    def replan(self, seen_s: float) -> None:
+        """What was seen then makes the queued actions doubtful. They go on until a chunk from a later sight comes."""
+        self._surprised_s = seen_s
+
+    def latch(self, cause: Hold) -> None:
+        self.holds.latch = self.holds.latch or cause
+        self._stop(cause)
+
+    def planned(self) -> np.ndarray:
+        """The queued actions, as the policy's rows."""
+        if not len(self._plan):
+            return np.empty((0, self.binding.policy.action.size), np.float32)
+        return self.binding.to_rows(self._plan.queued, self._pose)
 
     def stop(self, now_s: float) -> Command | None:
         self._stop(Hold("stopped", "stop() was called"))
@@ -204,6 +219,8 @@ class ControlLoop:
 
     def _needs_chunk(self) -> bool:
         asks, binding = self.settings.mode.asks, self.binding
+        if self._surprised_s > self._asked_s:
+            return True
         if asks != "ahead":
             return asks == "always" or not len(self._plan)
         lead_s = self.latency.seconds + max(self.latency.seconds, _SPARE_S)

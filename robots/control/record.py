@@ -72,6 +72,10 @@ class RunReport:
     transfer_ms: Spread | None
     queue_ms: Spread | None
     engine_ms: Spread | None
+    predictions: dict[str, int]
+    """A world model's, by fate: "confirmed", "surprising", "skipped" or an error's code."""
+    surprise: Spread | None
+    """How far they were off. From a run without surprises, it shows where the threshold belongs."""
 
 
 class Record:
@@ -82,6 +86,7 @@ class Record:
         self._held: Counter[str] = Counter()
         self._clamps: Counter[str] = Counter()
         self._fates: Counter[str] = Counter()
+        self._predictions: Counter[str] = Counter()
 
     def add_command(self, command: Command) -> None:
         self._ticks += 1
@@ -101,6 +106,11 @@ class Record:
         self.exchanges.append(exchange)
         self._fates[exchange.fate] += 1
 
+    def add_prediction(self, fate: str, surprise: float | None = None) -> None:
+        self._predictions[fate] += 1
+        if surprise is not None:
+            self.samples["surprise"].append(surprise)
+
     def add_timing(self, timing: Timing) -> None:
         for name in ("round_trip_ms", "transfer_ms", "queue_ms", "engine_ms"):
             self.samples[name].append(getattr(timing, name))
@@ -113,7 +123,16 @@ class Record:
         return twin
 
     def report(self) -> RunReport:
-        names = [name for name in RunReport.__annotations__ if name.endswith(("_ms", "_sigma"))]
+        names = [name for name in RunReport.__annotations__ if name.endswith(("_ms", "_sigma", "surprise"))]
         spreads = {name: Spread.of(self.samples[name]) for name in names}
         held, clamps, fates = dict(self._held), dict(self._clamps), dict(self._fates)
-        return RunReport(self._ticks, self.starved_ticks, self.early_ticks, held, clamps, fates, **spreads)
+        return RunReport(
+            self._ticks,
+            self.starved_ticks,
+            self.early_ticks,
+            held,
+            clamps,
+            fates,
+            predictions=dict(self._predictions),
+            **spreads,
+        )

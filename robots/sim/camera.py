@@ -5,9 +5,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taktd.robots.sim.scenes import Scene
+from taktd.robots.sim.tasks import LABELS
 
 _MARKER_RADIUS_M = 0.02
 _ARM_GROUP = 5
+_LABEL_OF_BODY = {"base": "gripper", "faucetBase": "faucet", "obj": "puck"}
 
 
 class Camera:
@@ -29,6 +31,23 @@ class Camera:
             self._renderer.scene.flags[flag] = False
 
     def capture(self) -> NDArray[np.uint8]:
+        self._arrange()
+        return np.asarray(self._renderer.render())
+
+    def labels(self) -> NDArray[np.uint8]:
+        """For each pixel, the index in LABELS of what it shows."""
+        self._arrange()
+        self._renderer.enable_segmentation_rendering()
+        index, kind = np.moveaxis(self._renderer.render(), 2, 0)
+        self._renderer.disable_segmentation_rendering()
+        model = self._scene.model
+        names = (_LABEL_OF_BODY.get(model.body(root).name, "background") for root in model.body_rootid)
+        by_body = np.array([LABELS.index(name) for name in names], np.uint8)
+        by_body[(by_body == LABELS.index("gripper")) & (model.body_weldid == 0)] = 0  # The arm's pedestal.
+        labels = np.where(kind == mujoco.mjtObj.mjOBJ_GEOM, by_body[model.geom_bodyid[index]], 0)
+        return np.where(kind == mujoco.mjtObj.mjOBJ_UNKNOWN, LABELS.index("marker"), labels).astype(np.uint8)
+
+    def _arrange(self) -> None:
         mujoco.mj_camlight(self._scene.model, self._scene.data)
         self._renderer.update_scene(self._scene.data, self._view, self._options)
         drawing = self._renderer.scene
@@ -36,8 +55,8 @@ class Camera:
             size, upright = np.full(3, _MARKER_RADIUS_M), np.eye(3).ravel()
             ball = drawing.geoms[drawing.ngeom]
             mujoco.mjv_initGeom(ball, mujoco.mjtGeom.mjGEOM_SPHERE, size, position, upright, np.array(colour, "f"))
+            ball.segid, ball.objtype, ball.objid = drawing.ngeom, mujoco.mjtObj.mjOBJ_UNKNOWN, 0
             drawing.ngeom += 1
-        return np.asarray(self._renderer.render())
 
     def close(self) -> None:
         self._renderer.close()

@@ -16,9 +16,9 @@ _DISTURB_WITHIN_M, _DISTURB_BY_M = 0.12, 0.08
 class SimRobot:
     """Time passes only in `act`, by 1/80 s. An episode depends only on its task, its seed and the actions."""
 
-    def __init__(self) -> None:
+    def __init__(self, frame_px: int = FRAME_PX) -> None:
         self._scenes: dict[str, Scene] = {"faucet": FaucetScene(), "puck": PuckScene()}
-        self._cameras = {name: Camera(scene, FRAME_PX) for name, scene in self._scenes.items()}
+        self._cameras = {name: Camera(scene, frame_px) for name, scene in self._scenes.items()}
         self.reset(TASKS[0], seed=0)
 
     @property
@@ -44,6 +44,10 @@ class SimRobot:
         noise = self._sensor_rng.integers(-_NOISE_LEVELS, _NOISE_LEVELS + 1, frame.shape, np.int16)
         frame = (frame + noise).clip(0, 255).astype(np.uint8)
         return {CAMERA: frame, STATE: self.read_state(), "task": self.task.instruction}
+
+    def labels(self) -> np.ndarray:
+        """What each pixel of the frame truly shows, as an index into LABELS."""
+        return self._cameras[self.task.scene].labels()
 
     def act(self, action: ArrayLike) -> None:
         scene = self.scene

@@ -11,6 +11,8 @@ JOINTS = ("x", "y", "z", "gripper")
 """The action: the hand's velocity in m/s, and the gripper's opening from 0 (closed) to 1."""
 STATE_NAMES = (*JOINTS, "x_velocity", "y_velocity", "z_velocity")
 EPISODE_TICKS = 2 * HZ
+LABELS = ("background", "gripper", "faucet", "puck", "marker")
+"""What a pixel of the camera can show."""
 
 
 @dataclass(frozen=True)

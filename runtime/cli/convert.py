@@ -1,23 +1,29 @@
 """taktd convert"""
 
 import math
+import re
 import shlex
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taktd.runtime.cli.options import Precision
+from taktd.runtime.cli.options import PoliciesOption, Precision
 from taktd.runtime.cli.output import megabytes, print_line, progress
 from taktd.runtime.cli.verify import describe_errors
 
 if TYPE_CHECKING:
+    from taktd.engines.background.compare import Findings
     from taktd.engines.bundle.manifest import Precision as PrecisionName
     from taktd.engines.bundle.manifest import Tolerance
+    from taktd.engines.verify.compare import Report
 
 
-_SOURCE_HELP = "A pretrained_model folder, a Hugging Face id, an fp32 bundle, or a manifest from `taktd draft`."
+_SOURCE_HELP = "A checkpoint's folder, a Hugging Face id, an fp32 bundle, or the .toml manifest of a model of your own."
+
+_LONGEST_SIDE_PX = 2048
 
 
 class Target(str, Enum):
@@ -41,10 +47,14 @@ def convert(
         Target | None, typer.Option("--for", help="Leave out the variant for the other kind of device.")
     ] = None,
     calibration: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Your robot's .npz observations. Default: synthetic ones.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Your robot's .npz observations, or pictures for a segmenter. Default: synthetic ones."
+        ),
     ] = None,
     cases: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Cases with LeRobot's answers, to check against and to store.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Cases with the original model's answers, to check against and to store."),
     ] = None,
     dataset: Annotated[
         str | None, typer.Option(metavar="ID|DIR", help="The training dataset. Default: train_config.json's.")
@@ -67,19 +77,28 @@ def convert(
     backbone: Annotated[
         str | None, typer.Option(metavar="ID|DIR", help="Where the backbone's config and tokenizer are.")
     ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="HEIGHTxWIDTH", help="The frames that a video VAE will take.")
+    ] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(metavar="BUNDLE", help="The fp32 twin of a quantized model of your own, to hold it to."),
+    ] = None,
+    policy: PoliciesOption = None,
     tolerance: Annotated[
         list[str] | None,
         typer.Option(metavar="FIGURE=LIMIT", help="A limit for verification, such as latent_drift=0.2. Repeatable."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace BUNDLE if it is already a bundle.")] = False,
 ) -> None:
-    """Turn a LeRobot checkpoint, or an engine of your own, into a verified bundle."""
+    """Turn a policy, a segmenter or a world model into a verified bundle."""
     from taktd.engines import convert as conversion
     from taktd.engines.checkpoint.interface import Hints
     from taktd.engines.errors import CheckpointError
     from taktd.engines.imported.bundle import import_model
     from taktd.engines.imported.description import read_description
     from taktd.engines.imported.model_file import SUFFIXES
+    from taktd.engines.options import ConvertOptions, is_manifest
 
     if fps is not None and not 0 < fps < math.inf:
         raise typer.BadParameter(f"expected a rate above 0, got {fps}", param_hint="--fps")
@@ -93,12 +112,24 @@ def convert(
         statistics=statistics,
         unnormalized=unnormalized or (),
         backbone=backbone,
+        size=None if size is None else _size(size),
     )
     changes, path = _pairs(tolerance, "--tolerance"), Path(source)
     if path.suffix.lower() in SUFFIXES and path.is_file():
-        raise CheckpointError(f"{source} needs a manifest. `taktd draft {shlex.quote(source)}` writes one to fill in.")
+        raise CheckpointError(
+            f"{source} needs a manifest. `taktd draft {shlex.quote(source)}` writes one for a policy; "
+            "docs/segmentation.md and docs/world-models.md show the others."
+        )
     with progress() as announce:
-        if path.suffix.lower() == ".toml" and not path.is_dir():
+        chosen: PrecisionName = (precision or Precision.fp32).value
+        options = ConvertOptions(chosen, calibration, cases, None, force, hints, only_for.value if only_for else None)
+        report: Report | Findings
+        if not conversion.is_policy(source):
+            options = replace(options, limits=_limits(changes), reference=reference, policies=tuple(policy or ()))
+            written, report = conversion.convert(source, bundle, options, announce)
+        elif reference or policy:
+            raise CheckpointError("--reference and --policy do not apply to a policy. Leave them out.")
+        elif is_manifest(source):
             if precision or only_for or calibration or hints != Hints():
                 raise CheckpointError(
                     f"only --cases, --tolerance and --force go here. Set fps, space, joints and names in {source}."
@@ -108,11 +139,7 @@ def convert(
                 path, bundle, cases=cases, tolerance=limits, replace=force, progress=announce
             )
         else:
-            chosen = precision or Precision.fp32
-            limits = _tolerance(chosen.value, changes)
-            options = conversion.ConvertOptions(
-                chosen.value, calibration, cases, limits, force, hints, only_for.value if only_for else None
-            )
+            options = replace(options, tolerance=_tolerance(chosen, changes))
             written, report = conversion.convert(source, bundle, options, announce)
 
     manifest, first = written.manifest, written.manifest.variants[0]
@@ -126,7 +153,8 @@ def convert(
         print_line(f"{first.precision} was emulated on this CPU. The GPU verifies it again at each start.")
     for note in manifest.notes:
         print_line(f"Note: {note}")
-    print_line(f"Next: taktd serve {shlex.quote(str(bundle))}")
+    beside = f" {manifest.policy.encoder.name}" if manifest.policy and manifest.policy.encoder else ""
+    print_line(f"Next: taktd serve {shlex.quote(str(bundle))}{beside}")
 
 
 def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
@@ -136,6 +164,28 @@ def _pairs(items: list[str] | None, flag: str) -> dict[str, str]:
         if not key or not value or pairs.setdefault(key, value) != value:
             raise typer.BadParameter(f"expected NAME=VALUE with each name once, got {item!r}", param_hint=flag)
     return pairs
+
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,4})\s*[xX×,]\s*([0-9]{1,4})\s*", text)
+    if not match or not all(1 <= int(side) <= _LONGEST_SIDE_PX for side in match.groups()):
+        raise typer.BadParameter(
+            f"expected sides of up to {_LONGEST_SIDE_PX}, such as 240x320; got {text!r}", param_hint="--size"
+        )
+    return int(match[1]), int(match[2])
+
+
+def _limits(changes: dict[str, str]) -> dict[str, float]:
+    """Which figures there are depends on the model."""
+    try:
+        limits = {name: float(text) for name, text in changes.items()}
+    except ValueError:
+        limits = {"": math.nan}
+    if not all(0 < limit < math.inf for limit in limits.values()):
+        raise typer.BadParameter(
+            f"expected limits above 0, got {', '.join(changes.values())}", param_hint="--tolerance"
+        )
+    return limits
 
 
 def _tolerance(precision: "PrecisionName", changes: dict[str, str]) -> "Tolerance":

@@ -40,7 +40,9 @@ def demo(
         ) from cause
 
     print_line("Replaying a recorded episode: its pictures do not react to the actions." if replay else "Simulating.")
-    print_line(f"Starting a daemon with the built-in policy. Its answers are held back to {delay_ms} ms, on purpose.")
+    print_line(
+        f"Starting a daemon with the built-in models. The policy's answers are held back to {delay_ms} ms, on purpose."
+    )
     stage = RecordedStage() if replay else SimulatedStage(episodes)
     try:
         run = run_demo(stage, mode, delay_ms / 1e3, print_line)

@@ -27,7 +27,10 @@ _PRECISIONS = [precision.value for precision in Precision]
 def evaluate(
     bundles: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[BUNDLE]...", help="For the simulator. Default: the built-in policy."),
+        typer.Argument(
+            metavar="[BUNDLE]...",
+            help="Policies for the simulator, and any encoders that they name. Default: the built-in policy.",
+        ),
     ] = None,
     episodes: Annotated[int, typer.Option(min=1, max=_MAX_EPISODES, help="Per cell, over the four tasks.")] = 40,
     mode: Annotated[str, typer.Option(metavar="M,...", help=f"{', '.join(EVALUATED_MODES)}, or all.")] = DEFAULT_MODE,

@@ -1,5 +1,6 @@
 """taktd inspect"""
 
+from collections.abc import Iterator
 from typing import Any
 
 from taktd.runtime.cli.options import BundleArgument
@@ -30,8 +31,10 @@ def inspect(bundle: BundleArgument, as_json: JsonFlag = False) -> None:
         return
     print_line(f"{bundle}: {manifest.family} {manifest.kind} from {manifest.source}, {megabytes(opened.size_bytes)}\n")
     print_table(["input", "expects"], ([entry["name"], _expects(entry)] for entry in summary["inputs"]), text_columns=2)
-    for output in summary["outputs"]:
+    for output in summary.get("outputs", ()):
         _print_output(output)
+    for line in _other_facts(summary):
+        print_line(line)
     for variant in summary["variants"]:
         _print_arithmetic(variant)
     sources = name_sources(case.answers_from for case in manifest.cases)
@@ -45,8 +48,28 @@ def _expects(entry: dict[str, Any]) -> str:
         return f"text of at most {entry['max_tokens']} tokens"
     if entry["type"] == "vector":
         return f"{entry['shape'][0]} numbers" + (f": {', '.join(entry['joints'])}" if entry["joints"] else "")
+    if resize := entry.get("resize"):
+        return ("uint8 RGB, {}x{}" if resize == "exact" else "uint8 RGB, any size (stretched to {}x{})").format(
+            *entry["shape"]
+        )
     trained = " ({}x{} in training)".format(*entry["shape"]) if entry["shape"] else ""
     return f"uint8 RGB, any size{trained}" + ("" if entry["required"] else ", optional")
+
+
+def _other_facts(summary: dict[str, Any]) -> Iterator[str]:
+    if encoder := summary.get("encoder"):
+        yield f"\nIt reads the latents of {encoder['name']} (space {encoder['latent_space']}), to be served beside it."
+    if summary["kind"] == "segmentation":
+        prompted = f"a mask for each prompt of a box and up to {summary['max_points']} points"
+        yield f"\noutput: {'masks for ' + ', '.join(summary['labels']) if summary['labels'] else prompted}"
+    if summary["kind"] == "world":
+        yield "\nencode: a latent of shape {shape}, in the space {space}".format(**summary["latent"])
+        if count := summary["frames_per_latent"]:
+            yield f"  for a clip's first frame, and for each {count} after it"
+        if dynamics := summary["dynamics"]:
+            yield f"imagine: {', '.join(['latent', *dynamics['gives']])}, for actions of {_expects(dynamics['action'])}"
+        if shape := summary["decoded_shape"]:
+            yield "decode: frames of {}x{}".format(*shape)
 
 
 def _print_output(output: dict[str, Any]) -> None:

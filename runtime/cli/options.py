@@ -39,6 +39,12 @@ BackendOption = Annotated[BackendName, typer.Option(help="What runs the model. a
 EmulateFlag = Annotated[
     bool, typer.Option("--emulate", help="Imitate the GPU's variant on the CPU, to judge its accuracy.")
 ]
+PoliciesOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--policy", metavar="BUNDLE", help="A policy that reads its latents, whose actions must hold. Repeatable."
+    ),
+]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. Default: one per core.")]
 EndpointOption = Annotated[str, typer.Option(metavar="URL", help="The daemon's address.")]
 SysfsOption = Annotated[Path, typer.Option(metavar="DIR", callback=_sysfs_folder, help="What stands for /sys.")]

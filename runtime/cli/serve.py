@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +29,9 @@ def serve(
             metavar="[[NAME=]BUNDLE]...", help="NAME defaults to the folder's. Default: the built-in models."
         ),
     ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file of models and their devices.")
+    ] = None,
     bind: Annotated[str, typer.Option(metavar="URL", help="Where to listen: tcp:// or ipc://.")] = DEFAULT_ENDPOINT,
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
@@ -45,6 +48,7 @@ def serve(
     """Load and verify bundles, then answer requests until stopped."""
     from taktd.engines.backends.placement import Placement, Wishes
     from taktd.engines.bundle.store import open_bundle
+    from taktd.runtime.config import Assignment, read_models
     from taktd.runtime.endpoint import metrics_address
     from taktd.runtime.server import Server
     from taktd.telemetry.bridge.profile import load_profiles
@@ -53,14 +57,16 @@ def serve(
     address = None if metrics is None else metrics_address(metrics, insecure=insecure)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("taktd").setLevel(logging.INFO)
-    if not bundles:
+    models = read_models(config) if config else {}
+    if not bundles and not models:
         logging.getLogger("taktd").info("no bundle was given: serving the built-in models, which are for the simulator")
-    folders = _named_folders(bundles or [str(folder) for folder in SERVED_BY_DEFAULT])
-    wishes = Wishes(backend.value, threads, emulate, cuda_graphs)
-    placement = Placement([open_bundle(folder) for folder in folders.values()], wishes)
+        bundles = [str(folder) for folder in SERVED_BY_DEFAULT]
+    models |= {name: Assignment(folder) for name, folder in _named_folders(bundles or [], models).items()}
+    wishes, devices = Wishes(backend.value, threads, emulate, cuda_graphs), [model.device for model in models.values()]
+    placement = Placement([open_bundle(model.folder) for model in models.values()], wishes, devices)
     profiles, warnings = load_profiles(energy_profile or [], sysfs_root)
     with Monitor(sysfs_root, profiles, enabled=telemetry) as monitor, ExitStack() as stack:
-        server = Server(placement, list(folders), monitor, bind, insecure=insecure, warnings=warnings)
+        server = Server(placement, list(models), monitor, bind, insecure=insecure, warnings=warnings)
         if address:
             _serve_metrics(stack, *address, server.health.report)
         finished = server.run()
@@ -81,14 +87,14 @@ def _serve_metrics(stack: ExitStack, host: str, port: int, report: Callable[[], 
     logging.getLogger("taktd").info("metrics on http://%s:%d/metrics", f"[{host}]" if ":" in host else host, port)
 
 
-def _named_folders(arguments: list[str]) -> dict[str, Path]:
+def _named_folders(arguments: list[str], taken: Collection[str]) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for argument in arguments:
         name, _, path = argument.partition("=")
         # Training runs often have folders such as lr=1e-4.
         if not name or not path or "/" in name or Path(argument).is_dir():
             name, path = Path(os.path.abspath(argument)).name, argument  # noqa: PTH100  (keeps a symlink's name)
-        if name in folders:
+        if name in folders or name in taken:
             raise StartupError(f"two models are named {name!r}. Give each a name of its own with NAME=BUNDLE.")
         folders[name] = Path(path).expanduser()
     return folders

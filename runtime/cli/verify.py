@@ -7,10 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taktd.runtime.cli.options import BackendName, BackendOption, BundleArgument, EmulateFlag, ThreadsOption
+from taktd.runtime.cli.options import (
+    BackendName,
+    BackendOption,
+    BundleArgument,
+    EmulateFlag,
+    PoliciesOption,
+    ThreadsOption,
+)
 from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table, progress
 
 if TYPE_CHECKING:
+    from taktd.engines.backends.placement import Choice
+    from taktd.engines.background.compare import Findings
     from taktd.engines.verify.compare import Report
 
 _SOURCES = {
@@ -32,6 +41,10 @@ def verify(
     reference: Annotated[
         Path | None, typer.Option(metavar="BUNDLE", help="An fp32 bundle that answers the cases that have no answer.")
     ] = None,
+    encoder: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="The world model whose latents this policy reads.")
+    ] = None,
+    policy: PoliciesOption = None,
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
     emulate: EmulateFlag = False,
@@ -40,11 +53,54 @@ def verify(
     """Measure a bundle's error on this device. Exits with 1 if it is over the bundle's limits."""
     from taktd.engines.backends.placement import Placement, Wishes
     from taktd.engines.bundle.store import open_bundle
+
+    opened = open_bundle(bundle)
+    if (policy and opened.manifest.kind != "world") or (encoder and opened.manifest.kind != "policy"):
+        raise typer.BadParameter("--policy goes with a world model, and --encoder with a policy", param_hint="BUNDLE")
+    with Placement([opened], Wishes(backend.value, threads, emulate)) as placement:
+        if opened.manifest.policy:
+            passed = _verify_policy(placement.choices[0], cases, reference, encoder, as_json)
+        else:
+            passed = _verify_background(placement.choices[0], cases, reference, policy or [], as_json)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _verify_background(
+    choice: "Choice", cases: Path | None, reference: Path | None, policies: list[Path], as_json: bool
+) -> bool:
+    from taktd.engines.verify.run import check_readers, verify_background
+
+    with progress() as announce:
+        result = verify_background(choice.bundle.folder, choice.backend, cases, reference, announce)
+        readers = check_readers(choice.bundle, policies, choice.backend)
+    findings = result.report
+    failures = findings.failures + [failure for report in readers for failure in report.failures]
+    if as_json:
+        actions = {
+            name: max((getattr(report, name) for report in readers), default=None)
+            for name in ("action_max_sigma", "action_rms_sigma")
+        }
+        verdict = {"passed": not failures, "failures": failures, "latent_drift": None, **actions, **findings.figures}
+        context = {"answers_from": result.answers_from, "tolerance": result.tolerance}
+        print_json(verdict | {"cases": asdict(findings)["cases"]} | context | choice.summary)
+        return not failures
+    rows = ([name, figure(value), figure(result.tolerance.get(name))] for name, value in findings.figures.items())
+    print_table(["figure", "worst case", "limit"], rows)
+    print_line(f"\nRan as {choice}.")
+    print_line(describe_errors(findings, result.answers_from))
+    for folder, report in zip(policies, readers, strict=True):
+        print_line(f"{folder} on these latents. {describe_errors(report, ['cases'])}")
+    print_line(f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
+    return not failures
+
+
+def _verify_policy(
+    choice: "Choice", cases: Path | None, reference: Path | None, encoder: Path | None, as_json: bool
+) -> bool:
     from taktd.engines.verify.run import verify_bundle
 
-    with Placement([open_bundle(bundle)], Wishes(backend.value, threads, emulate)) as placement, progress() as announce:
-        (choice,) = placement.choices
-        result = verify_bundle(bundle, choice.backend, cases, reference, announce)
+    with progress() as announce:
+        result = verify_bundle(choice.bundle.folder, choice.backend, cases, reference, announce, encoder)
     report, limits = result.report, result.tolerance
     if as_json:
         context = {"answers_from": result.answers_from, "tolerance": limits.model_dump()}
@@ -68,19 +124,22 @@ def verify(
             f"latent drift {limits.latent_drift:g}."
         )
         print_line("Passed." if report.passed else f"FAILED: {'; '.join(report.failures)}.")
-    raise typer.Exit(0 if report.passed else 1)
+    return report.passed
 
 
 def name_sources(answers_from: Iterable[str]) -> str:
     return " and ".join(_SOURCES.get(source, source) for source in sorted(set(answers_from)))
 
 
-def describe_errors(report: "Report", answers_from: Iterable[str]) -> str:
-    text = (
-        f"Action error on {len(report.cases)} cases, against {name_sources(answers_from)}: largest "
-        f"{figure(report.action_max_sigma)} σ, RMS {figure(report.action_rms_sigma)} σ; "
-        f"latent drift {figure(report.latent_drift)}."
-    )
+def describe_errors(report: "Report | Findings", answers_from: Iterable[str]) -> str:
+    scope, figures = f"on {len(report.cases)} cases, against {name_sources(answers_from)}", report.figures
+    if "action_rms_sigma" in figures:
+        text = (
+            f"Action error {scope}: largest {figure(figures['action_max_sigma'])} σ, "
+            f"RMS {figure(figures['action_rms_sigma'])} σ; latent drift {figure(figures.get('latent_drift'))}."
+        )
+    else:
+        text = f"At worst, {scope}: {', '.join(f'{name} {figure(value)}' for name, value in figures.items())}."
     if seen := sum(case.used_for_calibration for case in report.cases):
         text += f" {seen} of the cases were used for calibration, so these figures are optimistic."
     return text

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from taktd.engines.builtin import SIM_POLICY
+from taktd.engines.builtin import SERVED_BY_DEFAULT, SIM_WORLD
 from taktd.robots import Chunk, Client, Command, Controller, RunReport, Verdict
 from taktd.robots.control.record import Exchange
 from taktd.robots.sim.tasks import CAMERA
+from taktd.runtime.demo.insight import Insight, Onlooker
 from taktd.runtime.demo.live_view import LiveView
 from taktd.runtime.demo.stages import Stage
 from taktd.runtime.launch import launch_daemon
@@ -35,6 +36,7 @@ class Episode:
     ending: str | None = None
     times_s: list[float] = field(default_factory=list)
     commands: list[Command] = field(default_factory=list)
+    insights: list[Insight | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,10 @@ class Run:
 
 def run_demo(stage: Stage, mode: str, delay_s: float, say: Callable[[str], None]) -> Run:
     with (
-        launch_daemon([str(SIM_POLICY["fp32"]), "--backend=cpu", "--threads=1"]) as daemon,
+        launch_daemon([*map(str, SERVED_BY_DEFAULT), "--backend=cpu", "--threads=1"]) as daemon,
         DelayedClient(daemon.endpoint, delay_s) as client,
-        Controller(client, mode=mode, limits="sim", allow_infeasible=True) as controller,
+        Controller(client, mode=mode, limits="sim", allow_infeasible=True, world=SIM_WORLD.name) as controller,
+        Onlooker(daemon.endpoint, controller) as onlooker,
     ):
         verdict = controller.verdict
         say(str(verdict))
@@ -57,12 +60,15 @@ def run_demo(stage: Stage, mode: str, delay_s: float, say: Callable[[str], None]
         for number in range(stage.episodes):
             episodes.append(episode := Episode(stage.begin(number)))
             with LiveView(episode.title, controller.joints) as view:
-                _play(stage, controller, episode, view)
-            say(f"{episode.title}: {episode.ending} after {len(episode.commands) / controller.hz:.1f} s")
+                _play(stage, controller, episode, view, onlooker)
+            surprise = next((tick for tick, command in enumerate(episode.commands) if command.surprise), None)
+            noticed = "" if surprise is None else f"; surprised at {surprise / controller.hz:.1f} s"
+            say(f"{episode.title}: {episode.ending} after {len(episode.commands) / controller.hz:.1f} s{noticed}")
+        say(f"Between the chunks, {onlooker.looks} frames were segmented and their futures imagined.")
         return Run(verdict, episodes, controller.exchanges(), controller.report())
 
 
-def _play(stage: Stage, controller: Controller, episode: Episode, view: LiveView) -> None:
+def _play(stage: Stage, controller: Controller, episode: Episode, view: LiveView, onlooker: Onlooker) -> None:
     controller.reset()
     controller.resume()
     for _ in controller.ticks():
@@ -70,7 +76,10 @@ def _play(stage: Stage, controller: Controller, episode: Episode, view: LiveView
         command = controller.step(observation)
         episode.times_s.append(time.monotonic())
         episode.commands.append(command)
+        episode.insights.append(onlooker.latest)
+        onlooker.show(observation)
         view.show(np.asarray(observation[CAMERA]), command)
         if ending := stage.act(command):
             episode.ending = ending
+            onlooker.show(None)
             return

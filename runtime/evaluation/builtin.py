@@ -14,7 +14,8 @@ def sim_policy(precision: Precision, for_gpu: bool, scratch: Path, progress: Pro
     """A bundle that ships with taktd, or else one that is made in `scratch`."""
     if precision == "fp32" or (precision in SIM_POLICY and not for_gpu):
         return SIM_POLICY[precision]
-    from taktd.engines.convert import ConvertOptions, convert
+    from taktd.engines.convert import convert
+    from taktd.engines.options import ConvertOptions
 
     progress(f"Converting the built-in policy to {precision}")
     options = ConvertOptions(precision, SIM_CALIBRATION, tolerance=_ANYTHING_SANE, only_for="gpu")

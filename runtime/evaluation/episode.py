@@ -31,6 +31,10 @@ class Outcome:
 
 
 def bind_to_simulator(description: dict[str, Any]) -> Binding:
+    if description["kind"] != "policy":
+        raise failure(
+            "incompatible_model", f"{shown(description['name'])} is a {description['kind']} model, not a policy"
+        )
     required = {entry["name"] for entry in description["inputs"] if entry["required"]}
     if foreign := sorted(required - {CAMERA, STATE, "task"}):
         problem = f"{shown(description['name'])} is not a policy for the simulator: it needs {shown(foreign)}"

@@ -61,7 +61,9 @@ class Sweep:
             daemon = stack.enter_context(launch_daemon([*folders, *settings], progress=progress))
             client = stack.enter_context(Client(daemon.endpoint))
             models = {model["name"]: model for model in client.describe()["models"]}
-            cells = [cell for model in models.values() for cell in self._cells(model)]
+            # A world model may be there as a policy's encoder.
+            policies = [model for model in models.values() if model["kind"] == "policy"] or models.values()
+            cells = [cell for model in policies for cell in self._cells(model)]
             await_idle_power(client, models[cells[0].model])
             pool = stack.enter_context(_simulators(processes))
             size = min(_EPISODES_PER_BATCH, -(-len(self.seeds) // processes))

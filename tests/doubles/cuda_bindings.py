@@ -84,7 +84,14 @@ def cuDriverGetVersion():
 
 
 @_returns(1)
+def cuDeviceGetCount():
+    return GPU["count"]
+
+
+@_returns(1)
 def cuDeviceGet(ordinal):
+    if ordinal >= GPU["count"]:
+        GPU.misuse("a GPU that is not there")
     return ordinal
 
 
@@ -110,7 +117,7 @@ def cuDevicePrimaryCtxSetFlags(dev, flags):
 
 @_returns(1)
 def cuDevicePrimaryCtxRetain(dev):
-    return "the primary context"
+    return "the primary context", dev
 
 
 @_returns(0)
@@ -120,7 +127,7 @@ def cuDevicePrimaryCtxRelease(dev):
 
 @_returns(0)
 def cuCtxPushCurrent(ctx):
-    GPU.push()
+    GPU.push(ctx[1])
 
 
 @_returns(1)

@@ -13,7 +13,15 @@ ORIN = {"name": "Orin", "capability": [8, 7], "integrated": True, "tensorrt": "1
 THOR = {"name": "Thor", "capability": [11, 0], "integrated": True, "tensorrt": "10.13.3.9", "cuda": 13000}
 ADA = {"name": "NVIDIA GeForce RTX 4090", "capability": [8, 9], "integrated": False, "tensorrt": "11.4.0.106"}
 BLACKWELL = {**ADA, "name": "NVIDIA GeForce RTX 5090", "capability": [12, 0]}
-_DEFAULTS = {**BLACKWELL, "cuda": 13000, "memory_bytes": 8 * 2**30, "driver": True, "providers": "all", "faults": {}}
+_DEFAULTS = {
+    **BLACKWELL,
+    "cuda": 13000,
+    "memory_bytes": 8 * 2**30,
+    "driver": True,
+    "providers": "all",
+    "faults": {},
+    "count": 1,
+}
 
 
 class Misuse(AssertionError):
@@ -43,7 +51,8 @@ class Gpu:
 
     def reset(self, **settings):
         self._settings, self.misuses, self.calls = _DEFAULTS | settings, [], Counter()
-        self._stack, self.owner, self.initialised, self.poisoned = threading.local(), None, False, False
+        self._stack, self.initialised, self.poisoned = threading.local(), False, False
+        self._owners, self.homes = {}, {}
         self.memory, self.pinned, self.streams, self.objects = {}, {}, {}, set()
         self._next_address, self._pushed, self._faults_seen, self.sleeps_in_waits = 0x7000_0000, 0, Counter(), False
 
@@ -85,26 +94,36 @@ class Gpu:
 
     def require_context(self, call):
         if not getattr(self._stack, "depth", 0):
-            wrong = self.owner not in (None, threading.get_ident())
+            wrong = bool({*self._owners.values()} - {threading.get_ident()})
             self.misuse(f"{call} in the wrong thread" if wrong else f"{call} without a current context")
 
-    def push(self):
-        if self._pushed and self.owner != threading.get_ident():
+    @property
+    def current(self):
+        """The index of the GPU whose context this thread has."""
+        return self._stack.index
+
+    def push(self, index=0):
+        if self._pushed and self._owners.get(index, threading.get_ident()) != threading.get_ident():
             self.misuse("the context is pushed in a second thread")
-        self.owner, self._pushed = threading.get_ident(), self._pushed + 1
+        self._owners[index], self._pushed, self._stack.index = threading.get_ident(), self._pushed + 1, index
         self._stack.depth = getattr(self._stack, "depth", 0) + 1
 
     def pop(self):
         self.enter("pop")
         self._stack.depth, self._pushed = self._stack.depth - 1, self._pushed - 1
 
+    def _own_streams(self):
+        return [stream for stream in list(self.streams.values()) if stream.home == self.current]
+
     def outside_capture(self, call):
-        if any(stream.captured is not None for stream in self.streams.values()):
+        if any(stream.captured is not None for stream in self._own_streams()):
             self.misuse(f"{call} during a capture")
 
     def free_bytes(self):
         self.enter("mem_get_info")
-        return self["memory_bytes"] - sum(block.size for block in self.memory.values())
+        return self["memory_bytes"] - sum(
+            block.size for at, block in self.memory.copy().items() if self.homes[at] == self.current
+        )
 
     def allocate(self, size):
         self.enter("allocate")
@@ -115,7 +134,7 @@ class Gpu:
             raise CudaFailure("CUDA_ERROR_OUT_OF_MEMORY")
         # No address comes twice, so that a stale one is always noticed.
         address, self._next_address = self._next_address, self._next_address + (size // 256 + 2) * 256
-        self.memory[address] = np.full(size, GARBAGE, np.uint8)
+        self.memory[address], self.homes[address] = np.full(size, GARBAGE, np.uint8), self.current
         return address
 
     def allocate_pinned(self, size):
@@ -128,14 +147,16 @@ class Gpu:
     def free(self, blocks, address):
         self.enter("free")
         self.outside_capture("a free")
-        if any(stream.queue for stream in self.streams.values()):
+        if any(stream.queue for stream in self._own_streams()):
             self.misuse("a buffer is freed while work is queued")
         if blocks.pop(address, None) is None:
             self.misuse("a buffer is freed twice")
 
     def view(self, address, size, blocks=None):
-        for start, block in (self.memory if blocks is None else blocks).items():
+        for start, block in (self.memory if blocks is None else blocks).copy().items():
             if start <= address and address + size <= start + block.size:
+                if blocks is None and self.homes[start] != self.current:
+                    self.misuse("a buffer of another GPU")
                 return block[address - start : address - start + size]
         return self.misuse(f"{size} bytes at {address:#x} are freed, not pinned, or out of bounds")
 
@@ -161,6 +182,7 @@ class Stream:
 
     def __init__(self):
         self.queue, self.captured, self.spoilt, self.after_false = [], None, False, None
+        self.home = GPU.current
 
     def submit(self, kind, work):
         GPU.enter(kind)

@@ -9,7 +9,7 @@ from doubles.compute import cpu_session, run_on_device, runnable_bytes
 from doubles.gpu import GPU, CudaFailure, Strict
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
-OPTIONS = {"user_compute_stream", "enable_cuda_graph", "use_tf32", "arena_extend_strategy"}
+OPTIONS = {"device_id", "user_compute_stream", "enable_cuda_graph", "use_tf32", "arena_extend_strategy"}
 
 
 def get_available_providers():
@@ -29,11 +29,11 @@ class IOBinding(Strict):
         self._inputs, self._outputs = {}, {}
 
     def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
-        assert (device_type, device_id) == ("cuda", 0)
+        assert (device_type, device_id) == ("cuda", GPU.current)
         self._inputs[name] = buffer_ptr, tuple(shape), element_type
 
     def bind_output(self, name, device_type, device_id, element_type, shape, buffer_ptr):
-        assert (device_type, device_id) == ("cuda", 0)
+        assert (device_type, device_id) == ("cuda", GPU.current)
         self._outputs[name] = buffer_ptr, tuple(shape), element_type
 
 
@@ -73,6 +73,8 @@ class InferenceSession(Strict):
 
     def run_with_iobinding(self, iobinding, run_options=None):
         stream = GPU.stream(self._settings.get("user_compute_stream", 0))
+        if self._settings.get("device_id", "0") != str(stream.home):
+            GPU.misuse("a session on another GPU than its stream")
         if len(iobinding._inputs) + len(iobinding._outputs) != len(self.get_inputs()) + len(self.get_outputs()):
             GPU.misuse("a tensor has no address")
         places, graph_id = (

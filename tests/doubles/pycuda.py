@@ -45,8 +45,11 @@ def init(flags=0):
 
 
 class Context(Strict):
+    def __init__(self, ordinal):
+        self._ordinal = ordinal
+
     def push(self):
-        GPU.push()
+        GPU.push(self._ordinal)
 
     @staticmethod
     @_routine("cuCtxPopCurrent")
@@ -61,9 +64,10 @@ class Device(Strict):
     def __init__(self, ordinal):
         if not GPU.initialised:
             GPU.misuse("a Device before init()")
+        self._ordinal = ordinal
 
     def retain_primary_context(self):
-        return Context()
+        return Context(self._ordinal)
 
 
 class Stream(Strict):

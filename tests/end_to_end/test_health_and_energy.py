@@ -17,7 +17,7 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 import energy_support as machines
-from support import DATA, ROOT, assert_refused, taktd, wait_until
+from support import DATA, ROOT, assert_refused, taktd, unused_endpoint, wait_until
 from taktd.robots import Client, Controller, RobotStatus, TaktdError
 from taktd.runtime import metering
 from taktd.runtime.cli import health
@@ -175,7 +175,7 @@ def test_f20_health_gives_a_hint_within_its_time_out(peer, hint, capsys):
             socket.curve_server, socket.curve_secretkey = True, zmq.curve_keypair()[1]
         endpoint = f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
         if peer == "closed":
-            socket.close()
+            endpoint = unused_endpoint()  # ZeroMQ closes a socket some time after it is told to.
         with pytest.raises(health.typer.Exit) as ended:
             health.health(endpoint)
     assert (ended.value.exit_code, hint in capsys.readouterr().out, health._TIMEOUT_S) == (2, True, 1)

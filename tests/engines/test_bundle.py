@@ -9,8 +9,9 @@ import support
 from gpu_support import TOY_OBSERVATION
 from support import DATA, edited_json, load
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert import ConvertOptions, convert
+from taktd.engines.convert import convert
 from taktd.engines.errors import BundleError, CheckpointError
+from taktd.engines.options import ConvertOptions
 
 FILES = ["tokenizer.json", "fp32/step.onnx", "fp32/vision.weights", "cases/1.npz", "manifest.json"]
 
@@ -38,7 +39,7 @@ def test_a_file_that_was_written_wrongly_is_named(bundle, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=3), "format version 3.*Upgrade taktd"),
+        (lambda manifest: manifest.update(format_version=4), "format version 4.*Upgrade taktd"),
         (lambda manifest: manifest["policy"].update(speed=2), "policy.speed"),
         (lambda manifest: manifest["policy"]["action"]["scaling"]["scale"].pop(), "scale has 5 entries"),
         (lambda manifest: manifest["policy"]["action"].update(fps=float("nan")), "policy.action.fps"),

@@ -13,10 +13,11 @@ from support import LEROBOT, lerobot_case, load, make_bundle
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert import ConvertOptions, convert
+from taktd.engines.convert import convert
 from taktd.engines.errors import CaseError, CheckpointError
 from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph
+from taktd.engines.options import ConvertOptions
 from taktd.engines.quantize.calibration import ChannelStatistics, quantizable_products
 from taktd.engines.quantize.int8 import quantize_graph, quantize_weight
 

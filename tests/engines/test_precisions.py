@@ -18,13 +18,14 @@ from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import ConvertOptions, convert
+from taktd.engines.convert import convert
 from taktd.engines.errors import BundleError, CheckpointError
 from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.inference import infer_types
 from taktd.engines.graph.integrator import integrator_graph
 from taktd.engines.model import Model
+from taktd.engines.options import ConvertOptions
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import ChannelStatistics, StageStatistics, quantizable_products
 from taktd.engines.quantize.explicit import lower_precision

@@ -11,6 +11,7 @@ from taktd.engines.backends.gpu.capture import GraphUse
 from taktd.engines.backends.gpu.device import Device
 from taktd.engines.backends.gpu.driver import CudaCallError, Gpu
 from taktd.engines.backends.gpu.engine import Engine
+from taktd.engines.backends.gpu.network import GpuNetwork
 from taktd.engines.backends.gpu.runner import GpuRunner
 from taktd.engines.bundle.manifest import Precision, Stage, Variant
 from taktd.engines.bundle.policy_spec import PolicySpec
@@ -33,6 +34,7 @@ class GpuBackend(Backend):
     def __init__(self, gpu: Gpu, cuda_graphs: bool) -> None:
         self.gpu = gpu
         self.device_name = f"{gpu.name} ({gpu.architecture})"
+        self.device_id = f"gpu{gpu.index}"
         self._cuda_graphs = cuda_graphs
         self._device: Device | None = None
         self._owned = ExitStack()
@@ -68,6 +70,15 @@ class GpuBackend(Backend):
         runner = GpuRunner(spec, loaded, device, graphs, captures=self.captures_requests)
         self._owned.callback(runner.close)
         return runner
+
+    def network(self, stages: Sequence[Stage], folder: Path, progress: Progress) -> GpuNetwork:
+        graphs = GraphUse(self._cuda_graphs)
+        with self.device.guarded():
+            engines = self._load_engines({stage: folder / stage.file for stage in stages}, graphs, progress)
+            network = GpuNetwork(list(zip(stages, engines, strict=True)), self.device, graphs)
+            self._owned.callback(network.close)
+            network.lay_out(captures=self.captures_requests)
+        return network
 
     def close(self) -> None:
         """A lost context is left as it is: every call on it fails, and the process is about to end."""

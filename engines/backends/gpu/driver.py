@@ -30,6 +30,8 @@ class Gpu:
     """Whether it shares its memory with the CPU, as on a Jetson."""
     cuda_version: tuple[int, int]
     """The newest CUDA that the driver supports."""
+    index: int = 0
+    """Among those that CUDA_VISIBLE_DEVICES leaves."""
 
     @property
     def architecture(self) -> str:
@@ -53,8 +55,8 @@ def seems_to_have_a_gpu() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(Path(node).exists() for node in _DEVICE_NODES)
 
 
-def probe_gpu() -> Gpu:
-    """The first visible GPU. It makes no context. TensorRT crashes the process if it is used without a driver."""
+def probe_gpu(index: int = 0) -> Gpu:
+    """It makes no context. TensorRT crashes the process if it is used without a driver."""
     try:
         cuda = bindings()
     except ImportError as cause:
@@ -63,7 +65,9 @@ def probe_gpu() -> Gpu:
         ) from cause
     try:
         checked(cuda.cuInit(0), "cuInit")
-        device = checked(cuda.cuDeviceGet(0), "cuDeviceGet")
+        if index and index >= (count := checked(cuda.cuDeviceGetCount(), "cuDeviceGetCount")):
+            raise BackendError(f"there is no gpu{index}: CUDA shows {count}, counted from gpu0")
+        device = checked(cuda.cuDeviceGet(index), "cuDeviceGet")
 
         def attribute(which: Any) -> int:
             return int(checked(cuda.cuDeviceGetAttribute(which, device), "cuDeviceGetAttribute"))
@@ -79,6 +83,7 @@ def probe_gpu() -> Gpu:
             memory_bytes=checked(cuda.cuDeviceTotalMem(device), "cuDeviceTotalMem"),
             unified_memory=bool(attribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED)),
             cuda_version=(version // 1000, version % 1000 // 10),
+            index=index,
         )
     except CudaCallError as cause:
         raise BackendError(f"the NVIDIA driver offers no GPU ({cause}). `taktd doctor` looks for the cause") from cause

@@ -10,10 +10,10 @@ from taktd.engines.backends.gpu.driver import bindings, checked
 
 
 class DriverDevice(Device):
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         self._cuda = cuda = bindings()
         checked(cuda.cuInit(0), "cuInit")
-        self._device = checked(cuda.cuDeviceGet(0), "cuDeviceGet")
+        self._device = checked(cuda.cuDeviceGet(index), "cuDeviceGet")
         # ONNX Runtime synchronises the stream itself, which spins unless the context says otherwise.
         sleeping = int(cuda.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC)
         checked(cuda.cuDevicePrimaryCtxSetFlags(self._device, sleeping), "cuDevicePrimaryCtxSetFlags")

@@ -43,7 +43,7 @@ class CudaBackend(GpuBackend):
                 "onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'. On a Jetson, use --backend tensorrt"
             )
         try:
-            _try_the_provider()
+            _try_the_provider(gpu.index)
         except CudaCallError as cause:
             raise BackendError(
                 f"ONNX Runtime {version} cannot use the GPU: {cause}. In taktd's folder, run: pip install '.[cuda]'; "
@@ -51,23 +51,24 @@ class CudaBackend(GpuBackend):
             ) from cause
 
     def _open_device(self) -> Device:
-        return DriverDevice()
+        return DriverDevice(self.gpu.index)
 
     def _load_engines(self, paths: Mapping[Stage, Path], graphs: GraphUse, progress: Progress) -> list["_Engine"]:
         engines = []
         for stage, path in paths.items():
             progress(f"Loading the {stage.name} graph")
-            engines.append(_Engine(path, self.device.stream_handle, graphs))
+            engines.append(_Engine(path, self.gpu.index, self.device.stream_handle, graphs))
             self._owned.callback(engines[-1].close)
         return engines
 
 
 class _Engine:
-    def __init__(self, path: Path, stream_handle: int, graphs: GraphUse) -> None:
+    def __init__(self, path: Path, gpu_index: int, stream_handle: int, graphs: GraphUse) -> None:
         self.name, self.stream_handle, self.graphs = path.name, stream_handle, graphs
+        self.gpu_index = gpu_index
         self._graph_ids = itertools.count(1)
         self._has_graphs = graphs.wanted
-        settings = {"user_compute_stream": str(stream_handle)}
+        settings = {"device_id": str(gpu_index), "user_compute_stream": str(stream_handle)}
         try:
             self.session = _session(path, settings | {"enable_cuda_graph": str(int(self._has_graphs))})
         except CudaCallError as cause:  # It refuses graphs if any arithmetic would run on the CPU.
@@ -116,7 +117,9 @@ class _Launch:
         with _translated(f"binding {self._owner.name}"):
             for bind, shapes in sides:
                 for name, shape in shapes.items():
-                    bind(name, "cuda", 0, self._owner.dtypes[name].type, list(shape), addresses[name])
+                    bind(
+                        name, "cuda", self._owner.gpu_index, self._owner.dtypes[name].type, list(shape), addresses[name]
+                    )
 
     def enqueue(self) -> None:
         """The first run with a graph's id captures it."""
@@ -167,7 +170,7 @@ def _session(path: Path, settings: dict[str, str]) -> Any:
     return session
 
 
-def _try_the_provider() -> None:
+def _try_the_provider(gpu_index: int) -> None:
     """A provider may load and still lack kernels for this GPU, or cuDNN, which only a convolution asks for."""
     with contextlib.redirect_stdout(io.StringIO()):  # It prints the libraries that it misses, and raises nothing.
         onnxruntime.preload_dlls()
@@ -176,6 +179,6 @@ def _try_the_provider() -> None:
     graph.output("y", graph.op("Conv", graph.op("Relu", product), ones), [1, 1, 1, 1])
     with tempfile.TemporaryDirectory(prefix="taktd-") as scratch:
         graph.save(Path(scratch, "trial.onnx"))
-        session = _session(Path(scratch, "trial.onnx"), {})
+        session = _session(Path(scratch, "trial.onnx"), {"device_id": str(gpu_index)})
     with _translated("a trial run"):
         session.run(None, {"x": ones})

@@ -1,37 +1,23 @@
 """A whole request as one fixed series of work on a stream: an upload, every stage and solver step, a download."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from taktd.engines.arrays import Array, Floats
+from taktd.engines.arrays import Floats
+from taktd.engines.backends.gpu.buffers import Slot, allocate, check_dtypes, pinned_like
 from taktd.engines.backends.gpu.capture import CudaGraph
 from taktd.engines.backends.gpu.device import Device
-from taktd.engines.backends.gpu.engine import Engine, FixedShape, Launch
+from taktd.engines.backends.gpu.engine import Engine, Launch
 from taktd.engines.bundle.manifest import Role, Stage
 from taktd.engines.bundle.policy_spec import PolicySpec
-from taktd.engines.errors import BundleError
 from taktd.engines.policy.tensors import Tensors
 from taktd.engines.policy.wiring import pads_cameras
 
 # TensorRT wants every tensor on such a boundary.
 _ALIGNMENT_BYTES = 256
-
-
-@dataclass(frozen=True)
-class _Slot:
-    address: int
-    shape: FixedShape
-    dtype: np.dtype[Any]
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Program:
@@ -41,8 +27,8 @@ class Program:
         self._device = device
         self._owned = ExitStack()
         self._work: list[Callable[[], None]] = []
-        self._launches: dict[tuple[object, ...], tuple[Launch, dict[str, _Slot]]] = {}
-        self._results: dict[tuple[object, ...], _Slot] = {}
+        self._launches: dict[tuple[object, ...], tuple[Launch, dict[str, Slot]]] = {}
+        self._results: dict[tuple[object, ...], Slot] = {}
         self._graph: CudaGraph | None = None
 
     def lay_out(self, spec: PolicySpec, stages: Sequence[tuple[Stage, Engine]], groups: Sequence[Tensors]) -> None:
@@ -55,7 +41,7 @@ class Program:
             for name, following in (("noisy_actions", "next_actions"), ("step", "next_step")):
                 self._add_copy(known[name].address, results[following])
         self._known = known
-        self._actions = self._pinned_like(known["noisy_actions"], self._owned)
+        self._actions = pinned_like(self._device, known["noisy_actions"], self._owned)
         self._work.append(partial(self._device.download, self._actions, known["noisy_actions"].address))
 
     def capture(self) -> None:
@@ -79,7 +65,7 @@ class Program:
         tensors = {}
         for name in self._known.keys() & names:
             with ExitStack() as owned:
-                pinned = self._pinned_like(self._known[name], owned)
+                pinned = pinned_like(self._device, self._known[name], owned)
                 self._device.download(pinned, self._known[name].address)
                 self._device.wait()
                 tensors[name] = np.array(pinned)
@@ -93,37 +79,39 @@ class Program:
         for work in self._work:
             work()
 
-    def _lay_out_upload(self, groups: Sequence[Tensors]) -> list[dict[str, _Slot]]:
+    def _lay_out_upload(self, groups: Sequence[Tensors]) -> list[dict[str, Slot]]:
         size_bytes = sum(_aligned(tensor.nbytes) for tensors in groups for tensor in tensors.values())
-        block = self._allocate((size_bytes,), np.dtype(np.uint8))
-        pinned, offset = self._pinned_like(block, self._owned), 0
+        block = allocate(self._device, (size_bytes,), np.dtype(np.uint8), self._owned)
+        pinned, offset = pinned_like(self._device, block, self._owned), 0
         self._work.append(partial(self._device.upload, block.address, pinned))
         self._staged: list[Tensors] = [{} for _ in groups]
-        slots: list[dict[str, _Slot]] = [{} for _ in groups]
+        slots: list[dict[str, Slot]] = [{} for _ in groups]
         for index, tensors in enumerate(groups):
             for name, tensor in tensors.items():
-                slots[index][name] = _Slot(block.address + offset, tensor.shape, tensor.dtype)
+                slots[index][name] = Slot(block.address + offset, tensor.shape, tensor.dtype)
                 self._staged[index][name] = np.ndarray(tensor.shape, tensor.dtype, pinned, offset)
                 offset += _aligned(tensor.nbytes)
         return slots
 
     def _encode_views(
-        self, stages: Sequence[tuple[Stage, Engine]], cameras: Sequence[dict[str, _Slot]], slots: int
-    ) -> dict[str, _Slot]:
+        self, stages: Sequence[tuple[Stage, Engine]], cameras: Sequence[dict[str, Slot]], slots: int
+    ) -> dict[str, Slot]:
         """The cameras take turns in the same buffers, and each one's result is copied to its place."""
-        joined: dict[str, _Slot] = {}
+        joined: dict[str, Slot] = {}
         for index, known in enumerate(cameras):
             for name, result in self._add_stages(stages, "camera", known).items():
                 if name not in joined:
-                    joined[name] = self._allocate((slots * result.shape[0], *result.shape[1:]), result.dtype)
+                    joined[name] = allocate(
+                        self._device, (slots * result.shape[0], *result.shape[1:]), result.dtype, self._owned
+                    )
                 self._add_copy(joined[name].address + index * result.size_bytes, result)
         return joined
 
     def _add_stages(
-        self, stages: Sequence[tuple[Stage, Engine]], role: Role, known: dict[str, _Slot]
-    ) -> dict[str, _Slot]:
+        self, stages: Sequence[tuple[Stage, Engine]], role: Role, known: dict[str, Slot]
+    ) -> dict[str, Slot]:
         """Adds their outputs to `known`, and returns those of the last."""
-        outputs: dict[str, _Slot] = {}
+        outputs: dict[str, Slot] = {}
         for index, (stage, engine) in enumerate(stages):
             if stage.role == role:
                 inputs = {name: known[stage.namespace + name] for name in engine.inputs}
@@ -136,33 +124,21 @@ class Program:
         return outputs
 
     def _bind(
-        self, index: int, stage: Stage, engine: Engine, inputs: Mapping[str, _Slot]
-    ) -> tuple[Launch, dict[str, _Slot]]:
-        for name, slot in inputs.items():
-            if slot.dtype != engine.dtypes[name]:  # The GPU would take the bytes for whatever it expects.
-                raise BundleError(f"{stage.file} reads the tensor {name!r} as {engine.dtypes[name]}, not {slot.dtype}")
+        self, index: int, stage: Stage, engine: Engine, inputs: Mapping[str, Slot]
+    ) -> tuple[Launch, dict[str, Slot]]:
+        check_dtypes(stage, engine, inputs)
         launch = engine.launch_for({name: slot.shape for name, slot in inputs.items()})
         self._owned.callback(launch.close)
         outputs = {}
         for name, shape in launch.output_shapes.items():
             if (index, name, shape) not in self._results:
-                self._results[index, name, shape] = self._allocate(shape, engine.dtypes[name])
+                self._results[index, name, shape] = allocate(self._device, shape, engine.dtypes[name], self._owned)
             outputs[name] = self._results[index, name, shape]
         launch.bind({name: slot.address for name, slot in (*inputs.items(), *outputs.items())})
         return launch, {stage.namespace + name: slot for name, slot in outputs.items()}
 
-    def _add_copy(self, address: int, source: _Slot) -> None:
+    def _add_copy(self, address: int, source: Slot) -> None:
         self._work.append(partial(self._device.copy, address, source.address, source.size_bytes))
-
-    def _allocate(self, shape: FixedShape, dtype: np.dtype[Any]) -> _Slot:
-        slot = _Slot(self._device.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
-        self._owned.callback(self._device.free, slot.address)
-        return slot
-
-    def _pinned_like(self, slot: _Slot, owner: ExitStack) -> Array:
-        buffer = self._device.allocate_pinned(slot.size_bytes)
-        owner.callback(self._device.free_pinned, buffer)
-        return np.ndarray(slot.shape, slot.dtype, buffer)
 
 
 def _aligned(size_bytes: int) -> int:

@@ -25,10 +25,10 @@ def _translated() -> Iterator[None]:
 
 class PyCudaDevice(Device):
     @_translated()
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         pycuda.init()
         # TensorRT uses the primary context. make_context would make another.
-        self._context = pycuda.Device(0).retain_primary_context()
+        self._context = pycuda.Device(index).retain_primary_context()
         self._context.push()
         try:
             self._stream = pycuda.Stream(_STREAM_NON_BLOCKING)

@@ -14,8 +14,8 @@ from taktd.engines.backends.gpu.program import Program
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import InputError
-from taktd.engines.policy.runner import Laps
 from taktd.engines.policy.tensors import Inputs, Tensors, real_latents
+from taktd.engines.stepping import Step, Steps
 
 MAX_PROGRAMS = 8
 MAX_FRAME_PIXELS = 2**25 // 3
@@ -43,7 +43,7 @@ class GpuRunner:
     def cuda_graphs(self) -> str:
         return str(self._graphs)
 
-    def solve(self, inputs: Inputs, laps: Laps, with_latents: bool) -> tuple[Floats, Floats | None]:
+    def solve(self, inputs: Inputs, with_latents: bool) -> Steps[tuple[Floats, Floats | None]]:
         guidance = inputs.guidance
         solver_tensors: Tensors = {
             "noisy_actions": inputs.noise[None],
@@ -54,9 +54,9 @@ class GpuRunner:
         groups = [inputs.shared | solver_tensors, *inputs.cameras]
         with self._device.guarded():
             program = self._program_for(groups)
-            laps.book("prepare")
+        yield Step("gpu")
+        with self._device.guarded():
             actions = program.run(groups)
-            laps.book("gpu")
             return actions, real_latents(program.fetch("latents", "present")) if with_latents else None
 
     def close(self) -> None:

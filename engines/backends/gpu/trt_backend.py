@@ -73,7 +73,7 @@ class TensorRtBackend(GpuBackend):
             raise FormatError(f"{path} does not load on {_described(self.target)}. {cause} {_REBUILD}.") from cause
 
     def _open_device(self) -> Device:
-        return PyCudaDevice()
+        return PyCudaDevice(self.gpu.index)
 
     def _load_engines(self, paths: Mapping[Stage, Path], graphs: GraphUse, progress: Progress) -> list[TensorRtEngine]:
         engines = [

@@ -41,6 +41,7 @@ def test_without_a_gpu_only_what_has_no_cpu_variant_is_emulated(gpu_bundle):
     assert choose(gpu_bundle("int8")).summary == {
         "backend": "cpu",
         "device": "CPU",
+        "device_id": "cpu",
         "precision": "int8",
         "emulated": False,
     }

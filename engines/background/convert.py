@@ -1,0 +1,284 @@
+"""From a segmenter's or a world model's checkpoint, manifest or float32 bundle to a verified bundle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.background.cases import Sample
+from taktd.engines.background.compare import Findings, answers_of, compare, completed_by, default_limits
+from taktd.engines.background.loading import engine_for
+from taktd.engines.background.network import HostNetwork
+from taktd.engines.background.selection import Samples, select_samples
+from taktd.engines.bundle.background_spec import BackgroundSpec, WorldSpec
+from taktd.engines.bundle.manifest import (
+    FORMAT_VERSION,
+    AnswerSource,
+    Limits,
+    Manifest,
+    Precision,
+    Stage,
+    StoredCase,
+    Variant,
+)
+from taktd.engines.bundle.store import Bundle, open_bundle, record_files, staged_bundle, write_manifest
+from taktd.engines.checkpoint.source import Source
+from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.families import background_reader
+from taktd.engines.families.recipe import BackgroundRecipe
+from taktd.engines.graph.builder import Graph
+from taktd.engines.imported.background import read_manifest
+from taktd.engines.imported.bundle import UNCHECKED
+from taktd.engines.imported.marking import mark_quantizable
+from taktd.engines.imported.model_file import backends_for
+from taktd.engines.kernels import written_kernels
+from taktd.engines.model import BackgroundModel
+from taktd.engines.options import ConvertOptions, Target, is_bundle, is_manifest
+from taktd.engines.policy.host import Session
+from taktd.engines.progress import Progress, announced
+from taktd.engines.variants import VariantMaker, remove_other_graphs, weighed, write_float_stages
+from taktd.engines.verify.cases import write_arrays
+from taktd.engines.verify.run import check_readers, load_reference
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """Written into the bundle's folder. The first of `stages` answers the cases."""
+
+    family: str
+    source: str
+    spec: BackgroundSpec
+    precision: Precision
+    stages: dict[Target, list[Stage]]
+    notes: list[str]
+    cases: Path | None = None
+    answers_from: Sequence[AnswerSource] = ()
+
+
+@dataclass(frozen=True)
+class _Subject:
+    spec: BackgroundSpec
+    folder: Path
+    limits: Limits
+    cases: Sequence[Sample]
+    chosen: Samples
+
+    @property
+    def calibration_cases(self) -> Sequence[Sample]:
+        return self.chosen.calibration_cases
+
+    def run(self, sessions: Sequence[tuple[Stage, Session]], case: Sample) -> None:
+        answers_of(engine_for(self.spec, HostNetwork(sessions)), case)
+
+    def runs_per_request(self, role: str) -> int:
+        return 1
+
+    def judge(self, stages: Sequence[Stage], backend: CpuBackend, activity: str, progress: Progress) -> Findings:
+        engine = engine_for(self.spec, backend.network(stages, self.folder, progress))
+        seen = self.chosen.calibration.case_digests if self.chosen.calibration else ()
+        return compare(engine, announced(self.cases, activity, progress), self.limits, seen)
+
+
+def convert_background(
+    source: str, destination: Path, options: ConvertOptions, progress: Progress
+) -> tuple[Bundle, Findings]:
+    """On any failure, nothing is written."""
+    with staged_bundle(destination, replace=options.replace) as folder:
+        progress(f"Reading {source}")
+        reference = open_bundle(options.reference) if options.reference else None
+        draft = (
+            _copy_bundle(source, folder, options) if is_bundle(source) else _build(source, folder, options, progress)
+        )
+        spec, lowers = _in_space_of(reference, draft.spec), options.precision != "fp32"
+        if lowers and draft.precision != "fp32":
+            raise CheckpointError(f"{source} is {draft.precision} already. Leave out --precision.")
+        precision = options.precision if lowers else draft.precision
+        limits = _limits(spec, precision, options.limits)
+        given = options.cases or (reference.case_files[0].parent if reference else draft.cases)
+        chosen = select_samples(spec, cases=given, calibration=options.calibration, calibrates=lowers)
+        subject = _Subject(
+            spec, folder, limits, _answered(draft, spec, chosen, limits, reference, folder, progress), chosen
+        )
+        if draft.family == "imported" and not lowers:
+            variants, findings = _as_given(draft, subject, options, progress)
+        else:
+            maker = VariantMaker(subject, folder, precision, limits, chosen.calibration, progress)
+            stages = _marked(draft, folder) if draft.family == "imported" else draft.stages
+            made = [maker.make(target, stages[target]) for target in options.targets]
+            variants, findings = [variant for variant, _ in made], made[0][1]
+
+        progress(f"Writing {destination}")
+        remove_other_graphs(folder, variants)
+        stored = _store(subject.cases, _answer_sources(draft, chosen, options), folder)
+        manifest = Manifest.model_validate(
+            {
+                "format_version": FORMAT_VERSION,
+                "kind": (kind := "world" if isinstance(spec, WorldSpec) else "segmentation"),
+                "family": draft.family,
+                "source": draft.source,
+                kind: spec,
+                "variants": variants,
+                "cases": stored,
+                "notes": draft.notes
+                + chosen.notes
+                + [UNCHECKED] * all(case.answers_from == "import" for case in stored),
+                "files": record_files(folder),
+            }
+        )
+        write_manifest(folder, manifest)
+        backends = (CpuBackend() if "cpu" in variant.backends else EmulatingBackend() for variant in variants)
+        for backend in backends:
+            if failures := [
+                text
+                for found in check_readers(Bundle(folder, manifest), options.policies, backend)
+                for text in found.failures
+            ]:
+                raise CheckpointError(
+                    f"{source} in {precision} would change a policy's actions: {'; '.join(failures)}."
+                )
+    return Bundle(destination, manifest), findings
+
+
+def _build(source: str, folder: Path, options: ConvertOptions, progress: Progress) -> _Draft:
+    recipe: BackgroundRecipe
+    if is_manifest(source):
+        options.hints.refuse_all_but("a manifest")
+        recipe, source = read_manifest(Path(source)), Path(source).name
+    else:
+        reader = background_reader(checkpoint := Source(source))
+        assert reader is not None
+        recipe = reader(checkpoint, options.hints)
+    stages: dict[Target, list[Stage]] = {
+        "cpu": write_float_stages(recipe.stages, "cpu", folder, progress, precision=recipe.precision)
+    }
+    if recipe.tensors is None:
+        stages["gpu"] = stages["cpu"]
+    else:
+        recipe.tensors.check_all_used()
+        if "gpu" in options.targets:
+            shares = options.precision == "fp32" and "cpu" in options.targets
+            stages["gpu"] = write_float_stages(recipe.stages, "gpu", folder, progress, shares_with_cpu=shares)
+    return _Draft(recipe.family, source, recipe.spec, recipe.precision, stages, recipe.notes)
+
+
+def _copy_bundle(source: str, folder: Path, options: ConvertOptions) -> _Draft:
+    bundle = open_bundle(Path(source))
+    manifest, spec = bundle.manifest, bundle.manifest.world or bundle.manifest.segmentation
+    assert spec is not None
+    options.hints.refuse_all_but("a bundle")
+    if options.precision == "fp32":
+        raise CheckpointError(f"{source} is a bundle already. Only a lower --precision can be made of it.")
+    own = manifest.variants[0]
+    stages: dict[Target, list[Stage]] = {
+        target: (
+            own if manifest.family == "imported" else bundle.variant_for("cpu" if target == "cpu" else "tensorrt")
+        ).stages
+        for target in options.targets
+    }
+    bundle.copy_without_cases(folder)
+    notes, sources = (
+        [f"Made from the fp32 bundle {bundle.fingerprint}."],
+        [case.answers_from for case in manifest.cases],
+    )
+    return _Draft(
+        manifest.family, manifest.source, spec, own.precision, stages, notes, bundle.case_files[0].parent, sources
+    )
+
+
+def _in_space_of(reference: Bundle | None, spec: BackgroundSpec) -> BackgroundSpec:
+    """Latents that are held to the reference's mean the same, so the policies that read those may read these."""
+    if reference is None:
+        return spec
+    theirs = reference.manifest.spec
+    if type(theirs) is not type(spec):
+        raise CheckpointError(f"--reference: {reference.folder} is a {reference.manifest.kind} model, and this is not")
+    if isinstance(spec, WorldSpec) and isinstance(theirs, WorldSpec):
+        return spec.model_copy(update={"latent": spec.latent.model_copy(update={"space": theirs.latent.space})})
+    return spec
+
+
+def _limits(spec: BackgroundSpec, precision: Precision, changes: Limits) -> Limits:
+    limits = default_limits(spec, precision)
+    if unknown := changes.keys() - limits.keys():
+        raise CheckpointError(f"--tolerance: for this model, expected {listing(limits)}; got {listing(unknown)}")
+    return limits | changes
+
+
+def _answered(
+    draft: _Draft,
+    spec: BackgroundSpec,
+    chosen: Samples,
+    limits: Limits,
+    reference: Bundle | None,
+    folder: Path,
+    progress: Progress,
+) -> list[Sample]:
+    """Hold the graphs as they came to the answers that were given, and let them answer the rest."""
+    cases = chosen.stored
+    if reference:
+        judge = BackgroundModel.load(*load_reference(reference.folder, CpuBackend())).engine
+        cases = [
+            completed_by(judge, replace(case, answers={}))
+            for case in announced(cases, "Asking the reference", progress)
+        ]
+    backend = CpuBackend() if draft.precision == "fp32" else EmulatingBackend()
+    engine = engine_for(spec, backend.network(next(iter(draft.stages.values())), folder, progress))
+    if (answered := [case for case in cases if case.answers]) and not reference:
+        as_given = limits if draft.family == "imported" and not chosen.calibration else default_limits(spec, "fp32")
+        if not (found := compare(engine, announced(answered, "Comparing with the cases", progress), as_given)).passed:
+            raise CheckpointError(
+                f"{draft.source} does not give the answers in --cases: {'; '.join(found.failures)}. They must come "
+                "from these weights. In a manifest, check the mean, the std and the resize."
+            )
+    return [completed_by(engine, case) for case in announced(cases, "Answering", progress)]
+
+
+def _as_given(
+    draft: _Draft, subject: _Subject, options: ConvertOptions, progress: Progress
+) -> tuple[list[Variant], Findings]:
+    """A user's graphs in the precision that they came in."""
+    stages, folder = draft.stages["cpu"], subject.folder
+    if options.only_for:
+        raise CheckpointError("--for goes with a lower --precision. As they are, the graphs serve every device.")
+    backends, notes = backends_for([Graph.load(folder / stage.file) for stage in stages], draft.precision, draft.source)
+    draft.notes.extend(notes)
+    findings = subject.judge(stages, CpuBackend() if "cpu" in backends else EmulatingBackend(), "Verifying", progress)
+    if not findings.passed:
+        frames = findings.figures.get("frame_error")
+        moved = frames is not None and frames <= subject.limits["frame_error"]
+        advice = " Its frames are right, but a policy reads the latents: see docs/world-models.md." if moved else ""
+        raise CheckpointError(f"{draft.source} is too far from the reference: {'; '.join(findings.failures)}.{advice}")
+    variant = Variant(
+        precision=draft.precision,
+        backends=backends,
+        stages=[weighed(stage, folder) for stage in stages],
+        tolerance=subject.limits,
+        calibration=None,
+        kernels=written_kernels(stages, folder, subject.runs_per_request),
+    )
+    return [variant], findings
+
+
+def _marked(draft: _Draft, folder: Path) -> dict[Target, list[Stage]]:
+    stages = []
+    for stage in next(iter(draft.stages.values())):
+        stages.append(stage.model_copy(update={"file": f"fp32/{stage.name}.marked.onnx"}))
+        mark_quantizable(Graph.load(folder / stage.file)).save(folder / stages[-1].file)
+    return {"cpu": stages, "gpu": stages}
+
+
+def _answer_sources(draft: _Draft, chosen: Samples, options: ConvertOptions) -> list[AnswerSource]:
+    if options.reference:
+        return ["reference"] * len(chosen.stored)
+    if draft.answers_from and not options.cases:
+        return list(draft.answers_from)
+    own: AnswerSource = "import" if draft.family == "imported" else "float32_graph"
+    return ["given" if case.answers else own for case in chosen.stored]
+
+
+def _store(cases: Sequence[Sample], sources: Sequence[AnswerSource], folder: Path) -> list[StoredCase]:
+    stored = [StoredCase(file=f"cases/{index}.npz", answers_from=sources[index]) for index in range(len(cases))]
+    for case, entry in zip(cases, stored, strict=True):
+        write_arrays(folder / entry.file, case.inputs | case.answers)
+    return stored

@@ -1,0 +1,33 @@
+"""Resizing on the host: frames to a graph's size, and logits back to the frame's."""
+
+import numpy as np
+from PIL import Image
+
+from taktd.engines.arrays import Array, Floats, Frame
+from taktd.engines.bundle.background_spec import Picture
+from taktd.engines.errors import InputError
+from taktd.engines.policy.tensors import bilinear_sources
+
+
+def fitted(name: str, frame: Frame, picture: Picture) -> Frame:
+    height, width = picture.size.height, picture.size.width
+    if frame.shape[:2] == (height, width):
+        return frame
+    if picture.resize == "exact":
+        raise InputError(
+            f"{name!r}: expected a frame of {height}x{width}, got {frame.shape[0]}x{frame.shape[1]}. "
+            "Resize it as training did."
+        )
+    if picture.resize == "stretch_antialiased":
+        return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR))
+    return np.stack([np.rint(bilinear(frame[..., colour], height, width)) for colour in range(3)], -1).astype(np.uint8)
+
+
+def bilinear(plane: Array, height: int, width: int) -> Floats:
+    """As PyTorch's interpolate: half-pixel centres, and no antialiasing."""
+    for axis, length in ((1, width), (0, height)):
+        if plane.shape[axis] != length:
+            places, weights = bilinear_sources(plane.shape[axis], length, length, 1)
+            first, second = np.expand_dims(weights, 2 - axis)
+            plane = plane.take(places[0], axis) * first + plane.take(places[1], axis) * second
+    return np.asarray(plane, np.float32)

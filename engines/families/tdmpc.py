@@ -1,0 +1,163 @@
+"""LeRobot's TD-MPC as a world model: its encoder, latent dynamics, reward and state value. Planning is the client's."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveInt, create_model, field_validator
+
+from taktd.engines.bundle.background_spec import Dynamics, Latent, Vector, WorldCamera, WorldSpec
+from taktd.engines.bundle.policy_spec import Action, ImageSize
+from taktd.engines.checkpoint.config import ACTION, STATE, Feature, NoEffect, PolicyConfig
+from taktd.engines.checkpoint.interface import Hints, Interface
+from taktd.engines.checkpoint.processors import (
+    NO_TOKENIZER,
+    PREPROCESSOR,
+    Processors,
+    embedded_normalizers,
+    read_processors,
+)
+from taktd.engines.checkpoint.source import Source
+from taktd.engines.checkpoint.statistics import EMBEDDED_PATTERN, Normalizer
+from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.documents import parse
+from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.families.recipe import BackgroundRecipe, StageRecipe, latent_space_of
+from taktd.engines.graph import layers
+from taktd.engines.graph.builder import Graph, Value
+from taktd.engines.graph.image import normalized_frame, normalized_vector
+
+_BATCH, _NORM_EPS = 32, 1e-5
+_KERNELS = (7, 5, 3, 3)
+_ENCODERS = {STATE: "state_enc_layers", "observation.environment_state": "env_state_enc_layers"}
+_OF_PLANNING_AND_TRAINING = """n_action_repeats horizon n_action_steps q_ensemble_size discount use_mpc cem_iterations
+    max_std min_std n_gaussian_samples n_pi_samples uncertainty_regularizer_coeff n_elites elite_weighting_temperature
+    gaussian_mean_momentum max_random_shift_ratio reward_coeff expectile_weight value_coeff consistency_coeff
+    advantage_scaling pi_coeff temporal_decay_coeff target_model_momentum optimizer_lr""".split()  # noqa: SIM905
+
+
+class _Config(PolicyConfig):
+    n_obs_steps: Literal[1] = 1
+    image_encoder_hidden_dim: PositiveInt
+    state_encoder_hidden_dim: PositiveInt
+    latent_dim: PositiveInt
+    mlp_dim: PositiveInt
+
+    @field_validator("input_features")
+    @classmethod
+    def _has_state_and_camera(cls, features: dict[str, Feature]) -> dict[str, Feature]:
+        """Unlike a policy, it may do without a camera."""
+        cameras = [feature.shape for feature in features.values() if feature.type == "VISUAL"]
+        others = {name: feature.shape for name, feature in features.items() if feature.type != "VISUAL"}
+        if len(cameras) > 1 or any(len(shape) != 3 or shape[0] != 3 for shape in cameras):
+            raise ValueError("expected at most one camera, of shape [3, height, width]")
+        if STATE not in others or others.keys() - _ENCODERS.keys() or any(len(shape) != 1 for shape in others.values()):
+            raise ValueError(f"besides a camera, expected the first or both of {listing(_ENCODERS)}, with one axis")
+        return features
+
+
+def read(source: Source, hints: Hints) -> BackgroundRecipe:
+    hints.refuse_all_but("TD-MPC", "dataset", "fps", "joints", "action_space", "rename", "statistics", "unnormalized")
+    fields = dict.fromkeys(_OF_PLANNING_AND_TRAINING, (NoEffect, None))
+    schema: type[_Config] = create_model("Config", __base__=_Config, **fields)  # type: ignore[call-overload]
+    config = parse(schema, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
+    tensors = Tensors(path := source.require("model.safetensors"))
+    tensors.skip(rf"model_target\..*|model\._pi\..*|model\._Qs\..*|{EMBEDDED_PATTERN}")
+    if source.find(PREPROCESSOR):
+        processors = read_processors(source, tokenizes=False)
+    else:
+        processors = Processors({}, "", NO_TOKENIZER, *embedded_normalizers(config, tensors))
+    interface, features = Interface(source, config, processors, hints), config.input_features
+    action, state, normalizer = interface.action(1, 1), interface.state(), interface.inputs
+    vectors = [
+        _vector(name, features[name].shape[0], state.names if name == STATE else None, normalizer)
+        for name in _ENCODERS
+        if name in features
+    ]
+    spec = WorldSpec(
+        cameras=[
+            WorldCamera(name=name, size=ImageSize(height=feature.shape[1], width=feature.shape[2]), resize="exact")
+            for name, feature in features.items()
+            if feature.type == "VISUAL"
+        ],
+        vectors=vectors,
+        rename=interface.rename(),
+        latent=Latent(shape=[config.latent_dim], space=latent_space_of(path)),
+        dynamics=Dynamics(
+            action=Vector(name=ACTION, size=action.size, joints=action.names, statistics=action.statistics),
+            fps=action.fps,
+            space=action.space,
+            batch=_BATCH,
+            gives=["reward", "value"],
+        ),
+        decoded_size=None,
+    )
+    stages = [
+        StageRecipe(
+            "encoder", "encoder", partial(_encoder_graph, tensors / "model._encoder", config, spec, normalizer)
+        ),
+        StageRecipe("dynamics", "dynamics", partial(_dynamics_graph, tensors / "model", config, action)),
+    ]
+    return BackgroundRecipe("tdmpc", spec, stages, tensors, interface.notes)
+
+
+def _vector(name: str, size: int, joints: list[str] | None, normalizer: Normalizer) -> Vector:
+    return Vector(name=name, size=size, joints=joints, statistics=normalizer.statistics(name, size))
+
+
+def _encoder_graph(tensors: Tensors, config: _Config, spec: WorldSpec, normalizer: Normalizer, portable: bool) -> Graph:
+    graph, latent, features = Graph.new("encoder", portable=portable), config.latent_dim, []
+    for camera in spec.cameras:
+        height, width, channels, weights = camera.size.height, camera.size.width, 3, tensors / "image_enc_layers"
+        scaling = normalizer.scaling(camera.name, 3)
+        x = normalized_frame(
+            graph, "frame0", height, width, 255 * np.array(scaling.offset), 255 * np.array(scaling.scale)
+        )
+        for index, kernel in enumerate(_KERNELS):
+            shape = (config.image_encoder_hidden_dim, channels, kernel, kernel)
+            x = layers.convolution(graph, x, weights / (2 * index), shape, stride=2, pads=(0, 0), quantizable=index > 0)
+            x, channels = graph.op("Relu", x), shape[0]
+            height, width = ((size - kernel) // 2 + 1 for size in (height, width))
+        x = graph.reshape(x, 1, 1, -1)
+        features.append(_sequence(graph, x, weights, channels * height * width, [latent, "norm", "Sigmoid"], first=9))
+    for index, vector in enumerate(spec.vectors):
+        scaling = normalizer.scaling(vector.name, vector.size)
+        x = graph.reshape(
+            normalized_vector(graph, f"vector{index}", [1, vector.size], scaling.offset, scaling.scale), 1, 1, -1
+        )
+        steps: list[int | str] = [config.state_encoder_hidden_dim, "Elu", latent, "norm", "Sigmoid"]
+        features.append(_sequence(graph, x, tensors / _ENCODERS[vector.name], vector.size, steps))
+    mean = graph.op("Div", graph.op("Sum", *features), np.array(len(features), np.float32))
+    graph.output("latent", graph.reshape(mean, 1, latent), [1, latent])
+    return graph
+
+
+def _dynamics_graph(tensors: Tensors, config: _Config, action: Action, portable: bool) -> Graph:
+    graph, latent, width = Graph.new("dynamics", portable=portable), config.latent_dim, config.mlp_dim
+    actions = normalized_vector(graph, "action", [_BATCH, action.size], action.scaling.offset, action.scaling.scale)
+    x = graph.reshape(graph.op("Concat", graph.input("latent", [_BATCH, latent]), actions, axis=1), 1, _BATCH, -1)
+    hidden: list[int | str] = [width, "norm", "Mish"] * 2
+    following = _sequence(graph, x, tensors / "_dynamics", latent + action.size, [*hidden, latent, "norm", "Sigmoid"])
+    reward = _sequence(graph, x, tensors / "_reward", latent + action.size, [*hidden, 1])
+    value = _sequence(graph, following, tensors / "_V", latent, [width, "norm", "Tanh", width, "Elu", 1])
+    for name, result, shape in (("next_latent", following, [latent]), ("reward", reward, []), ("value", value, [])):
+        graph.output(name, graph.reshape(result, _BATCH, *shape), [_BATCH, *shape])
+    return graph
+
+
+def _sequence(
+    graph: Graph, x: Value, tensors: Tensors, width: int, steps: Sequence[int | str], first: int = 0
+) -> Value:
+    """A torch.nn.Sequential. A number is a linear layer of that width; one that takes the inputs stays in float."""
+    for index, step in enumerate(steps, first):
+        if isinstance(step, int):
+            x = layers.linear(graph, x, tensors / index, (step, width), bias=True, quantizable=index > 0 and step > 1)
+            width = step
+        elif step == "norm":
+            x = layers.layer_norm(graph, x, tensors / index, width, _NORM_EPS)
+        elif step == "Mish":  # ONNX Runtime's CUDA provider has no such operator.
+            x = graph.op("Mul", x, graph.op("Tanh", graph.op("Softplus", x)))
+        else:
+            x = graph.op(step, x)
+    return x

@@ -1,0 +1,64 @@
+"""Convolutions in eight bits. Their inputs get one scale, from calibration, and their weights one per channel."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from taktd.engines.arrays import Array
+from taktd.engines.bundle.manifest import Precision
+from taktd.engines.graph.builder import Graph, Operand, constant_array
+from taktd.engines.quantize import formats
+from taktd.engines.quantize.calibration import ConvolutionRanges, quantizable
+from taktd.engines.quantize.int8 import MAX_WEIGHT_LEVEL
+from taktd.engines.quantize.smoothing import TINY
+
+# Room above what calibration saw.
+_HEADROOM: dict[Precision, float] = {"int8": 1.1, "fp8": 2}
+
+
+def quantize_for_cpu(graph: Graph, ranges: Mapping[str, ConvolutionRanges]) -> None:
+    for name, node in quantizable(graph, "Conv").items():
+        x, weight, bias, *_ = (*node.inputs, None)
+        given, result = (_unsigned(*bounds) for bounds in (ranges[name].inputs, ranges[name].outputs))
+        weights = constant_array(weight)
+        scale = np.maximum(np.abs(weights).max((1, 2, 3)), TINY) / MAX_WEIGHT_LEVEL
+        offsets = np.zeros_like(scale) if bias is None else constant_array(bias)
+        scale = np.maximum(scale, np.abs(offsets) / given[0] / 2**30)  # The bias must fit 32 bits.
+        levels = np.rint(weights / scale[:, None, None, None]).astype(np.int8)
+        operands: list[Operand] = [
+            graph.op("QuantizeLinear", x, *given),
+            *given,
+            levels,
+            scale,
+            np.zeros(len(scale), np.int8),
+            *result,
+        ]
+        operands.append(np.rint(offsets / scale / given[0]).astype(np.int32))
+        (product,) = graph.node("QLinearConv", operands, "", dict(node.attributes), outputs=1)
+        graph.replace(node.outputs[0], graph.op("DequantizeLinear", product, *result))
+
+
+def quantize_for_gpu(graph: Graph, precision: Precision, ranges: Mapping[str, ConvolutionRanges]) -> None:
+    """Of a graph that is in float16 already. TensorRT has no convolution in four bits."""
+    for name, node in quantizable(graph, "Conv").items():
+        if precision not in _HEADROOM or node.outputs[0].dtype != ir.DataType.FLOAT16:
+            continue
+        weights = constant_array(node.inputs[1]).astype(np.float32)
+        to_format, largest = (
+            (formats.to_int8, formats.INT8_MAX) if precision == "int8" else (formats.to_fp8, formats.FP8_MAX)
+        )
+        rounded = to_format(weights.reshape(len(weights), -1).T)
+        step = graph.constant(formats.half_scale(_HEADROOM[precision] * np.abs(ranges[name].inputs).max(), largest))
+        zero = graph.constant(np.zeros((), rounded.levels.dtype))
+        x = graph.op("DequantizeLinear", graph.op("QuantizeLinear", node.inputs[0], step, zero), step, zero)
+        levels, zeros = rounded.levels.T.reshape(weights.shape), np.zeros(rounded.scale.shape, rounded.levels.dtype)
+        node.replace_input_with(0, x)
+        node.replace_input_with(1, graph.op("DequantizeLinear", levels, rounded.scale, zeros, axis=0))
+
+
+def _unsigned(lowest: float, highest: float) -> tuple[Array, Array]:
+    """The scale and the zero point."""
+    low, high = _HEADROOM["int8"] * min(lowest, 0), _HEADROOM["int8"] * max(highest, 0)
+    scale = max((high - low) / 255, 1e-12)
+    return np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)

@@ -1,0 +1,51 @@
+"""Points and boxes that say which object is meant, in the frame's own pixels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from taktd.engines.arrays import Array
+from taktd.engines.errors import PromptError
+
+MAX_PROMPTS = 64
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    points: Sequence[Point] = ()
+    background: Sequence[Point] = ()
+    box: tuple[float, float, float, float] | None = None
+    label: str | None = None
+
+
+def check_prompts(prompts: Sequence[Prompt], height: int, width: int, max_points: int) -> None:
+    if not 1 <= len(prompts) <= MAX_PROMPTS:
+        raise PromptError(f"this model needs 1 to {MAX_PROMPTS} prompts, each with points or a box; got {len(prompts)}")
+    for index, prompt in enumerate(prompts):
+        if problem := next(_problems(prompt, height, width, max_points), None):
+            raise PromptError(f"prompt {index}: {problem}")
+
+
+def prompts_of_case(inputs: Mapping[str, Array]) -> list[Prompt]:
+    """One prompt for each row of `points` (x, y), and one for each row of `boxes`."""
+    points, boxes = inputs.get("points", np.empty((0, 2))), inputs.get("boxes", np.empty((0, 4)))
+    for name, rows, width in (("points", points, 2), ("boxes", boxes, 4)):
+        if rows.shape[1:] != (width,) or rows.dtype.kind not in "fiu":
+            raise PromptError(f"{name!r}: expected numbers of shape (n, {width}), got {rows.dtype} {rows.shape}")
+    return [*(Prompt([tuple(row)]) for row in points.tolist()), *(Prompt(box=tuple(row)) for row in boxes.tolist())]
+
+
+def _problems(prompt: Prompt, height: int, width: int, max_points: int) -> Iterator[str]:
+    points = [*prompt.points, *prompt.background]
+    if not prompt.points and prompt.box is None:
+        yield "expected a box, or a point on the object"
+    if len(points) > max_points:
+        yield f"expected at most {max_points} points, got {len(points)}"
+    corners = [] if prompt.box is None else [prompt.box[:2], prompt.box[2:]]
+    for x, y in (*points, *corners):
+        if not (0 <= x <= width and 0 <= y <= height):
+            yield f"({x:g}, {y:g}) is outside the frame, which is {width} wide and {height} high. Give (x, y) in pixels"
+    if corners and not (corners[0][0] < corners[1][0] and corners[0][1] < corners[1][1]):
+        yield f"expected the box as (left, top, right, bottom), got {prompt.box}"

@@ -1,0 +1,55 @@
+"""A segmenter that gives every pixel one of a fixed set of labels."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from taktd.engines.arrays import Array, Floats, Frame
+from taktd.engines.background.network import Network
+from taktd.engines.background.pictures import bilinear
+from taktd.engines.bundle.background_spec import SegmentationSpec
+from taktd.engines.errors import PromptError
+from taktd.engines.segmentation.prompts import Prompt
+from taktd.engines.segmentation.segmenter import FRAME, Found, Pixels, Segmenter, checked_frame
+from taktd.engines.stepping import Step, Steps
+
+
+class SemanticSegmenter(Segmenter):
+    def __init__(self, spec: SegmentationSpec, network: Network) -> None:
+        assert spec.labels is not None
+        super().__init__(spec, network, {"logits": (len(spec.labels), None, None)})
+        self._labels = spec.labels
+
+    def segmenting(
+        self, frame: Frame, prompts: Sequence[Prompt], candidates: bool, pack: Callable[[Array], Pixels]
+    ) -> Steps[list[Found[Pixels]]]:
+        """A mask for each label that some pixel has. Its score is the label's mean probability in those pixels."""
+        if prompts or candidates:
+            raise PromptError("this model labels every pixel, and takes no prompts. Leave them out.")
+        winners, chances = yield from self._labelling(frame)
+        found: list[Found[Pixels]] = []
+        for index, label in enumerate(self._labels):
+            yield Step.sized("masks", winners.size)
+            if (mask := winners == index).any():
+                found.append(Found(pack(mask), float(chances[mask].mean()), label, None))
+        return found
+
+    def _answering(self, inputs: Mapping[str, Array]) -> Steps[dict[str, Array]]:
+        winners, _ = yield from self._labelling(checked_frame(inputs.get(FRAME)))
+        return {"masks": winners == np.arange(len(self._labels))[:, None, None]}
+
+    def _labelling(self, frame: Frame) -> Steps[tuple[Array, Floats]]:
+        """Each pixel's label, and its probability. One label at a time, since all at once may not fit in memory."""
+        logits = self._finite("logits", (yield from self._looking(frame))["logits"])
+        size = frame.shape[:2]
+        step = Step.sized("labels", frame.size)
+        winners, best = np.zeros(size, np.uint16), np.full(size, -np.inf, np.float32)
+        # Resizing commutes with taking the same plane off every logit, and this one keeps exp() in range.
+        logits, total = logits - logits.max(0), np.zeros(size, np.float32)
+        for index, plane in enumerate(logits):
+            yield step
+            resized = bilinear(plane, *size)
+            np.putmask(winners, resized > best, index)
+            np.maximum(best, resized, out=best)
+            total += np.exp(resized.clip(-80))
+        return winners, np.exp(best.clip(-80)) / total

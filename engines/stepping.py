@@ -1,0 +1,89 @@
+"""Work that can be put aside between its stages, so that something more urgent gets the device."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Generator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+Result = TypeVar("Result")
+
+_REMEMBERED_RUNS = 5
+
+
+class Step(NamedTuple):
+    name: str
+    size_class: int = 0
+    """Tells apart the runs of a step whose time grows with the request."""
+
+    @classmethod
+    def sized(cls, name: str, size: int) -> "Step":
+        return cls(name, size.bit_length())
+
+
+Steps = Generator[Step, None, Result]
+"""Yields each step just before doing it. What comes before the first is called "prepare"."""
+
+
+class StepTimes:
+    """How long each step of one model takes on its device."""
+
+    def __init__(self) -> None:
+        self._recent_s: dict[Step, deque[float]] = {}
+        self._best_s: dict[Step, float] = {}
+
+    def add(self, step: Step, seconds: float) -> None:
+        self._recent_s.setdefault(step, deque(maxlen=_REMEMBERED_RUNS)).append(seconds)
+        self._best_s[step] = min(seconds, self._best_s.get(step, seconds))
+
+    def expected_s(self, step: Step) -> float:
+        """Zero if it has never run. The median, so that neither a warm-up nor one spike counts."""
+        return statistics.median_low(self._recent_s.get(step) or [0.0])
+
+    def longest(self) -> tuple[str, float] | None:
+        """The step that needs the longest gap, and its seconds. Any thread may ask."""
+        times_s = {
+            step: statistics.median_low(recent_s.copy()) for step, recent_s in self._recent_s.copy().items() if recent_s
+        }
+        return max(((step.name, seconds) for step, seconds in times_s.items()), key=lambda pair: pair[1], default=None)
+
+    def hope_for_the_best(self) -> None:
+        """A step that was slow on a busy machine would never be tried again, and so never be found fast."""
+        for step, best_s in list(self._best_s.items()):
+            self._recent_s[step] = deque([best_s], _REMEMBERED_RUNS)
+
+
+class Stepper(Generic[Result]):
+    result: Result
+
+    def __init__(self, steps: Steps[Result], times: StepTimes, request_size: int = 0) -> None:
+        self.next_step = Step.sized("prepare", request_size)
+        self.stages_ms: dict[str, float] = {}
+        self._steps, self._times = steps, times
+
+    @property
+    def expected_s(self) -> float:
+        return self._times.expected_s(self.next_step)
+
+    # Overflow ends in each model's check for finite answers, with a better message than numpy's warning.
+    @np.errstate(all="ignore")
+    def advance(self) -> bool:
+        """Do one step. Returns whether there is another."""
+        step, started_s, has_more = self.next_step, time.perf_counter(), True
+        try:
+            self.next_step = next(self._steps)
+        except StopIteration as end:
+            self.result, has_more = end.value, False
+        took_s = time.perf_counter() - started_s
+        self._times.add(step, took_s)
+        self.stages_ms[step.name] = self.stages_ms.get(step.name, 0.0) + 1e3 * took_s
+        return has_more
+
+
+def finish(steps: Steps[Result], times: StepTimes) -> Result:
+    stepper = Stepper(steps, times)
+    while stepper.advance():
+        pass
+    return stepper.result

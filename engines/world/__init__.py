@@ -1,0 +1,1 @@
+"""Latents from observations, futures from latents and actions, and frames from latents."""
