@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from network import KeypointFlow
 from safetensors.numpy import save_file
 
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import ConvertOptions, convert
+from taktd.engines.convert import convert
 from taktd.engines.families.keypoint_flow import Sizes
+from taktd.engines.options import ConvertOptions
 from taktd.engines.verify.cases import Case, case_files, read_case, write_case
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, HZ, JOINTS, STATE, STATE_NAMES, TASKS
+from tools.sim_policy.network import KeypointFlow
 
 VOCABULARY = ["[UNK]", *sorted({word for task in TASKS for word in task.instruction.split()})]
 SIZES = Sizes(

@@ -5,12 +5,12 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-from expert import TOP_SPEED_M_S, expert_action
 
 from taktd.robots.sim.robot import SimRobot
 from taktd.robots.sim.scenes import Vector
 from taktd.robots.sim.tasks import CAMERA, STATE, TASKS
 from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
+from tools.sim_policy.expert import TOP_SPEED_M_S, expert_action
 
 CHUNK_ROWS = 32
 _FRAME_EVERY_TICKS = 3
