@@ -52,6 +52,7 @@ class State(Normalized):
     kind: Literal["state"]
     name: str
     size: PositiveInt
+    joints: list[str] | None = None
 
 
 class TokenIds(Tensor):

@@ -109,7 +109,7 @@ def _fields(description: Description, encoder: Bundle | None) -> dict[str, objec
             f"each input needs a name of its own, and none of {listing(RESERVED_KEYS)}; got {listing(sent_as)}"
         )
     return (_latents(description, encoder, state) if encoder else _images(description)) | {
-        "state": _joints(state, None) | {"name": state.name},
+        "state": _joints(state, state.joints) | {"name": state.name},
         "instruction": tokens
         and {
             "name": tokens.name,

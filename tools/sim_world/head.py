@@ -74,6 +74,7 @@ def write_head(encoder: Encoder, samples: dict[str, np.ndarray], folder: Path) -
         name = "{STATE}"
         shape = [1, {len(STATE_NAMES)}]
         size = {len(STATE_NAMES)}
+        joints = {json.dumps(STATE_NAMES)}
         mean = {of_state["mean"].tolist()}
         std = {of_state["std"].tolist()}
 
