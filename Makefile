@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 VENV_FLAGS := $(if $(wildcard /etc/nv_tegra_release),--system-site-packages)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test test-gpu lint wheel-check
+.PHONY: install demo test test-export test-gpu lint wheel-check
 
 # Only what converting and serving need. Afterwards: . .venv/bin/activate
 install: $(VENV)/.installed
@@ -17,6 +17,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev $(VENV)/.vendor-apis
 	$(BIN)/python -m pytest --numprocesses 2
+
+# The tools that need PyTorch, which is kept out of taktd's own environment.
+test-export: $(VENV)-export/.installed
+	$(VENV)-export/bin/python -m pytest --noconftest tests/tools
 
 # On a machine with a GPU. Whichever of the two extras does not install is reported, and the other is still tested.
 test-gpu: $(VENV)/.installed
@@ -45,6 +49,11 @@ $(VENV)/.installed-sim: $(VENV)/.installed
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) '.[dev,sim]'
+	touch $@
+
+$(VENV)-export/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)-export
+	$(VENV)-export/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[export]' torch==2.11.0 pytest pytest-timeout
 	touch $@
 
 $(VENV)/.vendor-apis: $(VENV)/.installed tools/vendor_apis.py

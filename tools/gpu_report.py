@@ -20,7 +20,17 @@ from taktd.engines.bundle.store import open_bundle
 ROOT = Path(__file__).resolve().parents[1]
 TAKTD = [sys.executable, "-m", "taktd.runtime"]
 # Every test builds engines, which takes minutes on a small Jetson.
-CONFORMANCE = ["tests/engines/gpu/test_conformance.py", "--real-gpu", "--timeout=3600", "-q", "-rs", "--tb=short"]
+SUITES = ["tests/engines/gpu/test_conformance.py", "tests/engines/test_background_families.py"]
+CONFORMANCE = [
+    *SUITES,
+    "-k",
+    "test_conformance or gives or encodes",
+    "--real-gpu",
+    "--timeout=3600",
+    "-q",
+    "-rs",
+    "--tb=short",
+]
 _LINES_KEPT = 200
 
 

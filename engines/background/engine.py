@@ -18,7 +18,7 @@ class Engine(ABC):
         self.network, self.times = network, StepTimes()
 
     def answer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Run every stage on a case's inputs. docs/bundles.md lists the names on both sides."""
+        """Run every stage on a case's inputs. The names on both sides are those of its .npz file."""
         return finish(self._answering(inputs), self.times)
 
     @abstractmethod

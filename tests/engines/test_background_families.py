@@ -26,7 +26,7 @@ from taktd.engines.backends import select_backend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.errors import CheckpointError, InputError, LatentError, PromptError, UnsupportedError
+from taktd.engines.errors import BackendError, CheckpointError, InputError, LatentError, PromptError, UnsupportedError
 from taktd.engines.segmentation.prompts import Prompt
 from taktd.engines.stepping import Stepper
 from taktd.engines.verify.run import verify_background
@@ -36,7 +36,12 @@ from taktd.engines.verify.run import verify_background
 def backend(request):
     if request.param in GPU_BACKENDS and not request.config.getoption("--real-gpu"):
         request.getfixturevalue("gpu")
-    return EmulatingBackend() if request.param == "emulation" else select_backend(request.param)
+    try:
+        return EmulatingBackend() if request.param == "emulation" else select_backend(request.param)
+    except BackendError as error:
+        if not request.config.getoption("--real-gpu"):
+            raise
+        pytest.skip(str(error))
 
 
 def prompts_of(case):
