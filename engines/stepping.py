@@ -11,6 +11,7 @@ import numpy as np
 Result = TypeVar("Result")
 
 _REMEMBERED_RUNS = 5
+_FIRST = "prepare"
 
 
 class Step(NamedTuple):
@@ -39,8 +40,13 @@ class StepTimes:
         self._best_s[step] = min(seconds, self._best_s.get(step, seconds))
 
     def expected_s(self, step: Step) -> float:
-        """Zero if it has never run. The median, so that neither a warm-up nor one spike counts."""
-        return statistics.median_low(self._recent_s.get(step) or [0.0])
+        """The median, so that neither a warm-up nor one spike counts. A new size goes by the next smaller one."""
+        for size_class in range(step.size_class, -1, -1):
+            if recent_s := self._recent_s.get(Step(step.name, size_class)):
+                # Checking a request costs much the same at any size, unless it holds a JPEG.
+                growth = 1 if step.name == _FIRST else 2.0 ** (step.size_class - size_class)
+                return statistics.median_low(recent_s) * growth
+        return 0.0
 
     def longest(self) -> tuple[str, float] | None:
         """The step that needs the longest gap, and its seconds. Any thread may ask."""
@@ -59,7 +65,7 @@ class Stepper(Generic[Result]):
     result: Result
 
     def __init__(self, steps: Steps[Result], times: StepTimes, request_size: int = 0) -> None:
-        self.next_step = Step.sized("prepare", request_size)
+        self.next_step = Step.sized(_FIRST, request_size)
         self.stages_ms: dict[str, float] = {}
         self._steps, self._times = steps, times
 

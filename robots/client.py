@@ -30,7 +30,8 @@ _Origin = tuple[Timing, str, str, str]
 
 
 class Client:
-    """Threads may share a client; their requests then take turns.
+    """Threads may share a client; their requests then take turns. Those to segmenters and world models have a
+    connection of their own, so that no prediction waits for one.
 
     With `jpeg_quality` (1 to 100), uint8 RGB frames are compressed before they are sent, which changes them a little.
     """
@@ -54,6 +55,8 @@ class Client:
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self._side: Client | None = None
+        self._side_lock = threading.Lock()
 
     def predict(
         self,
@@ -196,6 +199,9 @@ class Client:
     def close(self) -> None:
         """Returns promptly, also when another thread is waiting for a reply."""
         self._closed.set()
+        with self._side_lock:
+            if self._side is not None:
+                self._side.close()
         with self._lock:
             self._disconnect()
             self._context.term()
@@ -225,12 +231,13 @@ class Client:
     @contextmanager
     def _answer(self, request: Message, started_s: float, timeout_s: float | None) -> Iterator[tuple[Message, _Origin]]:
         """A model's reply. What goes wrong while the caller reads it is the daemon's fault."""
-        with self._turn(timeout_s) as deadline_s:
+        lane = self if request.header["op"] == "predict" else self._side_lane()
+        with lane._turn(self.timeout_s if timeout_s is None else timeout_s) as deadline_s:
             encoding_s = time.monotonic() - started_s
-            self._await_ready(deadline_s)
+            lane._await_ready(deadline_s)
             sent_s = time.monotonic()
             request.header["budget_ms"] = max(1e3 * (deadline_s - sent_s), 0.0)
-            reply = self._exchange(request, deadline_s)
+            reply = lane._exchange(request, deadline_s)
         try:
             header = reply.header
             parts = {key: header["timing"][key] for key in _TIMES}
@@ -241,6 +248,13 @@ class Client:
                 "an action chunk" if request.header["op"] == "predict" else f"the result of {request.header['op']}"
             )
             raise failure("bad_message", f"expected {expected} in the daemon's reply: {cause!r}") from cause
+
+    def _side_lane(self) -> "Client":
+        with self._side_lock:
+            if self._closed.is_set():
+                return self  # Which says so.
+            self._side = self._side or self.twin()
+            return self._side
 
     def _await_ready(self, deadline_s: float) -> None:
         """The handshake, once per connection: frames go only to a daemon that has answered and is ready."""

@@ -10,6 +10,8 @@ _ENOUGH_TO_DROP_A_STRAY = 4
 _LONGEST_INTERVAL_S = 30.0
 # How long after its time a robot is still waited for. One that has asked only once has no time yet.
 _LEAST_PATIENCE_S, _FIRST_PATIENCE_S = 0.25, 1.0
+# Beyond the jitter, nobody knows when it will come. Steps this short go on meanwhile.
+_JITTER_S, _HARMLESS_S = 0.02, 0.002
 
 
 @dataclass
@@ -20,14 +22,15 @@ class _Rhythm:
     intervals_s: deque[float] = field(default_factory=lambda: deque(maxlen=_INTERVALS))
 
     def room_s(self, now_s: float) -> float:
-        """The second shortest and longest intervals count, so that one new episode does not."""
+        """The second shortest interval counts, so that one new episode does not."""
         if not self.intervals_s:
-            return 0 if now_s < max(self.asked_s, self.answered_s) + _FIRST_PATIENCE_S else math.inf
+            return _HARMLESS_S if now_s < max(self.asked_s, self.answered_s) + _FIRST_PATIENCE_S else math.inf
         intervals_s, strays = sorted(self.intervals_s), int(len(self.intervals_s) >= _ENOUGH_TO_DROP_A_STRAY)
-        soonest_s, latest_s = intervals_s[strays], intervals_s[-1 - strays]
-        if now_s > max(self.asked_s + latest_s, self.answered_s) + max(latest_s, _LEAST_PATIENCE_S):
+        soonest_s, usual_s = intervals_s[strays], intervals_s[(len(intervals_s) - 1) // 2]
+        late_s = now_s - max(self.asked_s + usual_s, self.answered_s)
+        if late_s > max(usual_s, _LEAST_PATIENCE_S):
             return math.inf
-        return max(self.asked_s + soonest_s - now_s, 0)
+        return _HARMLESS_S if late_s > _JITTER_S else max(self.asked_s + soonest_s - now_s, 0)
 
 
 class Forecast:

@@ -72,8 +72,7 @@ class Job:
             connection=request.peer,
             robot=(robot.name, model.name) if robot and robot.hz else None,
             background=not self._is_policy,
-            # A GPU has one set of buffers for each model, and a background request may hold much memory.
-            exclusive=None if self._is_policy and model.device_id == "cpu" else model.name,
+            exclusive=None if model.interleaves else model.name,
         )
 
     @contextmanager
@@ -143,7 +142,9 @@ class Job:
         self._roster.note_answer(request.robot, took_ms, time.monotonic())
         deadline_ms = request.budget_ms if request.margin_ms is None else min(request.margin_ms, request.budget_ms)
         late_by = None if took_ms <= deadline_ms else "engine" if worked_ms > deadline_ms else "queue"
-        self.model.note_answer((self._shapes, self._steps_done), worked_ms - decode_ms, late_by)
+        self.model.note_answer(
+            (type(request.task).__name__, self._shapes, self._steps_done), worked_ms - decode_ms, late_by
+        )
         return {
             "daemon_ms": took_ms,
             "queue_ms": took_ms - worked_ms,

@@ -4,6 +4,7 @@ Policies go first, and among them the robot that runs out of actions first. Back
 left, and a step of theirs starts only if it will end before a robot is expected to ask.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -92,11 +93,17 @@ class Schedule(Generic[Work]):
         """The next to do a step, if any may now, and what has been given up."""
         dropped = self._drop_hopeless(now_s)
         taken = {key for item in self._queued if item.started for key in (item.sender, item.exclusive)} - {None}
-        ready = [item for item in self._queued if item.started or taken.isdisjoint((item.sender, item.exclusive))]
+        under_way = Counter(item.background for item in self._queued if item.started)
+        ready = []
+        for item in self._queued:
+            if item.started or (
+                taken.isdisjoint((item.sender, item.exclusive)) and under_way[item.background] < MAX_WAITING
+            ):
+                ready.append(item)
+            else:
+                item.blockage = None  # It waits for its like, not for a gap.
         policies = [item for item in ready if not item.background]
         fitting = [item for item in ready if item.background and self._fits(item, now_s, bool(policies))]
-        if sum(item.started for item in policies) >= MAX_WAITING:
-            policies = [item for item in policies if item.started]
         chosen = min(policies, key=lambda item: item.deadline_s, default=None)
         chosen = chosen or min(fitting, key=lambda item: item.share_s, default=None)
         self._running = chosen

@@ -55,6 +55,11 @@ class ServedModel:
     def times(self) -> StepTimes:
         return self.loaded.policy.times if isinstance(self.loaded, Model) else self.loaded.engine.times
 
+    @property
+    def interleaves(self) -> bool:
+        """A GPU has one set of buffers for each policy."""
+        return self.device_id == "cpu" if isinstance(self.loaded, Model) else self.loaded.engine.interleaves
+
     def load(self) -> None:
         _log.info("%s: loading %s as %s", self.name, self._bundle.folder, self._choice)
         encoders = [self._encoder] if self._encoder else []

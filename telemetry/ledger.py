@@ -5,7 +5,7 @@ in proportion to their time and to their model's draw.
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -195,10 +195,10 @@ class Ledger:
 def _sampled_busy_s(spans: Sequence[Span], holds: Sequence[tuple[float, float]]) -> dict[str, float]:
     """What the readings happened to hit. Learning from that takes the luck of sampling out of each model's draw."""
     by_model: defaultdict[str, float] = defaultdict(float)
-    starts_s = [span.start_s for span in spans]
-    for taken_s, seconds in holds:
-        if (index := bisect_right(starts_s, taken_s)) and taken_s < spans[index - 1].end_s:
-            by_model[spans[index - 1].key[0]] += seconds
+    taken_s = [taken for taken, _ in holds]
+    for span in spans:  # Those of different devices overlap.
+        for _, seconds in holds[bisect_left(taken_s, span.start_s) : bisect_left(taken_s, span.end_s)]:
+            by_model[span.key[0]] += seconds
     return by_model
 
 

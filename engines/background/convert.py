@@ -7,7 +7,7 @@ from pathlib import Path
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.background.cases import Sample
-from taktd.engines.background.compare import Findings, answers_of, compare, completed_by, default_limits
+from taktd.engines.background.compare import Findings, answers_of, compare, completed_by, default_limits, unchecked
 from taktd.engines.background.loading import engine_for
 from taktd.engines.background.network import HostNetwork
 from taktd.engines.background.selection import Samples, select_samples
@@ -39,7 +39,7 @@ from taktd.engines.policy.host import Session
 from taktd.engines.progress import Progress, announced
 from taktd.engines.variants import VariantMaker, remove_other_graphs, weighed, write_float_stages
 from taktd.engines.verify.cases import write_arrays
-from taktd.engines.verify.run import check_readers, load_reference
+from taktd.engines.verify.run import check_readers, check_reference, load_reference
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,13 @@ def convert_background(
         limits = _limits(spec, precision, options.limits)
         given = options.cases or (reference.case_files[0].parent if reference else draft.cases)
         chosen = select_samples(spec, cases=given, calibration=options.calibration, calibrates=lowers)
-        subject = _Subject(
-            spec, folder, limits, _answered(draft, spec, chosen, limits, reference, folder, progress), chosen
+        cases = _asked(reference, chosen.stored, options, progress) if reference else chosen.stored
+        if (answers := {name for case in cases for name in case.answers}) and (note := unchecked(limits, answers)):
+            draft.notes.append(note)
+        as_given = (
+            None if reference else default_limits(spec, "fp32") if lowers or draft.family != "imported" else limits
         )
+        subject = _Subject(spec, folder, limits, _answered(draft, cases, as_given, folder, progress), chosen)
         if draft.family == "imported" and not lowers:
             variants, findings = _as_given(draft, subject, options, progress)
         else:
@@ -107,6 +111,7 @@ def convert_background(
             stages = _marked(draft, folder) if draft.family == "imported" else draft.stages
             made = [maker.make(target, stages[target]) for target in options.targets]
             variants, findings = [variant for variant, _ in made], made[0][1]
+            _check_lowered(variants, source)
 
         progress(f"Writing {destination}")
         remove_other_graphs(folder, variants)
@@ -190,9 +195,8 @@ def _in_space_of(reference: Bundle | None, spec: BackgroundSpec) -> BackgroundSp
     """Latents that are held to the reference's mean the same, so the policies that read those may read these."""
     if reference is None:
         return spec
+    check_reference(reference, spec)
     theirs = reference.manifest.spec
-    if type(theirs) is not type(spec):
-        raise CheckpointError(f"--reference: {reference.folder} is a {reference.manifest.kind} model, and this is not")
     if isinstance(spec, WorldSpec) and isinstance(theirs, WorldSpec):
         return spec.model_copy(update={"latent": spec.latent.model_copy(update={"space": theirs.latent.space})})
     return spec
@@ -205,28 +209,22 @@ def _limits(spec: BackgroundSpec, precision: Precision, changes: Limits) -> Limi
     return limits | changes
 
 
+def _asked(reference: Bundle, cases: list[Sample], options: ConvertOptions, progress: Progress) -> list[Sample]:
+    """With the reference's answers, where the user's own cases have none."""
+    judge = BackgroundModel.load(*load_reference(reference.folder, CpuBackend())).engine
+    cases = cases if options.cases else [replace(case, answers={}) for case in cases]
+    return [completed_by(judge, case) for case in announced(cases, "Asking the reference", progress)]
+
+
 def _answered(
-    draft: _Draft,
-    spec: BackgroundSpec,
-    chosen: Samples,
-    limits: Limits,
-    reference: Bundle | None,
-    folder: Path,
-    progress: Progress,
+    draft: _Draft, cases: list[Sample], limits: Limits | None, folder: Path, progress: Progress
 ) -> list[Sample]:
-    """Hold the graphs as they came to the answers that were given, and let them answer the rest."""
-    cases = chosen.stored
-    if reference:
-        judge = BackgroundModel.load(*load_reference(reference.folder, CpuBackend())).engine
-        cases = [
-            completed_by(judge, replace(case, answers={}))
-            for case in announced(cases, "Asking the reference", progress)
-        ]
+    """Hold the graphs to the answers that were given, if there are limits, and let them answer the rest."""
     backend = CpuBackend() if draft.precision == "fp32" else EmulatingBackend()
-    engine = engine_for(spec, backend.network(next(iter(draft.stages.values())), folder, progress))
-    if (answered := [case for case in cases if case.answers]) and not reference:
-        as_given = limits if draft.family == "imported" and not chosen.calibration else default_limits(spec, "fp32")
-        if not (found := compare(engine, announced(answered, "Comparing with the cases", progress), as_given)).passed:
+    engine = engine_for(draft.spec, backend.network(next(iter(draft.stages.values())), folder, progress))
+    if (answered := [case for case in cases if case.answers]) and limits:
+        found = compare(engine, announced(answered, "Comparing with the cases", progress), limits)
+        if not found.passed:
             raise CheckpointError(
                 f"{draft.source} does not give the answers in --cases: {'; '.join(found.failures)}. They must come "
                 "from these weights. In a manifest, check the mean, the std and the resize."
@@ -258,6 +256,16 @@ def _as_given(
         kernels=written_kernels(stages, folder, subject.runs_per_request),
     )
     return [variant], findings
+
+
+def _check_lowered(variants: Sequence[Variant], source: str) -> None:
+    """It would get that precision's name and its wide limits for nothing."""
+    for variant in variants:
+        if (shares := variant.share_by_precision) and variant.precision not in shares:
+            raise CheckpointError(
+                f"no layer of {source} can run in {variant.precision}; it would be {' and '.join(shares)}. "
+                "Convolutions and image encoders stop at eight bits. Choose a higher --precision."
+            )
 
 
 def _marked(draft: _Draft, folder: Path) -> dict[Target, list[Stage]]:

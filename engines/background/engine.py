@@ -12,10 +12,16 @@ from taktd.engines.stepping import Steps, StepTimes, finish
 
 
 class Engine(ABC):
-    """Use it from the thread that loaded it, and finish or drop one request before beginning the next."""
+    """Use it from the thread that loaded it."""
 
     def __init__(self, network: Network) -> None:
         self.network, self.times = network, StepTimes()
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether several requests may be under way at once: none may leave a tensor in a stage between steps."""
+        roles = [stage.role for stage, _ in self.network.stages]
+        return len(set(roles)) == len(roles) and "prompt" not in roles
 
     def answer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Run every stage on a case's inputs. The names on both sides are those of its .npz file."""

@@ -1,5 +1,7 @@
 """Resizing on the host: frames to a graph's size, and logits back to the frame's."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from PIL import Image
 
@@ -7,6 +9,8 @@ from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.bundle.background_spec import Picture
 from taktd.engines.errors import InputError
 from taktd.engines.policy.tensors import bilinear_sources
+
+_BAND_PIXELS = 2**17
 
 
 def fitted(name: str, frame: Frame, picture: Picture) -> Frame:
@@ -23,11 +27,19 @@ def fitted(name: str, frame: Frame, picture: Picture) -> Frame:
     return np.stack([np.rint(bilinear(frame[..., colour], height, width)) for colour in range(3)], -1).astype(np.uint8)
 
 
-def bilinear(plane: Array, height: int, width: int) -> Floats:
+def bands(height: int, width: int) -> Iterator[slice]:
+    """Rows of a frame, few enough at a time that a step takes no longer for a large frame than for a small one."""
+    rows = max(_BAND_PIXELS // width, 1)
+    return (slice(first, first + rows) for first in range(0, height, rows))
+
+
+def bilinear(plane: Array, height: int, width: int, rows: slice = slice(None)) -> Floats:
     """As PyTorch's interpolate: half-pixel centres, and no antialiasing."""
-    for axis, length in ((1, width), (0, height)):
-        if plane.shape[axis] != length:
-            places, weights = bilinear_sources(plane.shape[axis], length, length, 1)
-            first, second = np.expand_dims(weights, 2 - axis)
-            plane = plane.take(places[0], axis) * first + plane.take(places[1], axis) * second
+    for axis, length, part in ((0, height, rows), (1, width, slice(None))):
+        if plane.shape[axis] == length:
+            plane = plane[part]
+            continue
+        places, weights = (table[:, part] for table in bilinear_sources(plane.shape[axis], length, length, 1))
+        first, second = np.expand_dims(weights, 2 - axis)
+        plane = plane.take(places[0], axis) * first + plane.take(places[1], axis) * second
     return np.asarray(plane, np.float32)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from taktd.engines.background.cases import Sample, read_sample, sample_files, synthetic_samples
-from taktd.engines.bundle.background_spec import BackgroundSpec
+from taktd.engines.bundle.background_spec import BackgroundSpec, WorldSpec
 from taktd.engines.bundle.manifest import Calibration
 from taktd.engines.verify.selection import STORED_CASES, SYNTHETIC_CALIBRATION_CASES, held_out, spread_over
 
@@ -39,5 +39,12 @@ def select_samples(spec: BackgroundSpec, *, cases: Path | None, calibration: Pat
         )
     if not given:
         stored += synthetic_samples(spec, STORED_CASES - len(stored), seed=1)
+    if isinstance(spec, WorldSpec) and spec.frames_per_latent and not any(map(_holds_a_clip, stored)):
+        # Single frames go past the stages that work across time.
+        stored = [*stored[: STORED_CASES - 1], *synthetic_samples(spec, 1, seed=1)]
     record = Calibration(data="given" if calibration else "synthetic", case_digests=[case.digest for case in pool])
     return Samples(stored, pool, record if calibrates else None, notes)
+
+
+def _holds_a_clip(case: Sample) -> bool:
+    return any(array.ndim == 4 and len(array) > 1 for array in case.inputs.values())

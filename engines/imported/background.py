@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from taktd.engines.arrays import Array
 from taktd.engines.background.cases import ANSWERS
@@ -21,19 +22,19 @@ from taktd.engines.imported.splice import Splice, declared
 
 _FINEST_FIRST: tuple[Precision, ...] = ("fp32", "fp16", "int8", "fp8", "int4", "nvfp4")
 _BATCH_IF_OPEN = 8
+_KEEP_MEANING = ("Cast", "Identity", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze")
+_PLAIN = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
 _Fields = dict[str, object]
 
 
 def read_manifest(path: Path) -> BackgroundRecipe:
     document = read_filled_in(path)
-    if document["kind"] not in ("segmentation", "world"):
-        raise CheckpointError(
-            f"{path}: kind: expected 'policy', 'segmentation' or 'world', got {document['kind']!r:.80}"
-        )
+    if (kind := document.get("kind")) not in ("segmentation", "world"):
+        raise CheckpointError(f"{path}: kind: expected 'policy', 'segmentation' or 'world', got {kind!r:.80}")
     with tempfile.TemporaryDirectory(prefix="taktd-") as scratch:
         reader = _Reader(path, Path(scratch))
         spec: SegmentationSpec | WorldSpec
-        if document["kind"] == "segmentation":
+        if kind == "segmentation":
             spec = reader.segmenter(parse(kinds.Segmentation, document, path, CheckpointError))
         else:
             spec = reader.world(parse(kinds.World, document, path, CheckpointError))
@@ -56,6 +57,7 @@ class _Reader:
         splice.try_out(self._scratch)
         self._feed_image(splice, name, "frame", given)
         graph, shape, x = splice.graph, splice.output_shapes[output], splice.take(output)
+        probabilities = _ends_in_probabilities(x) if given.probabilities is None else given.probabilities
         planes = (count, 1) if count == 2 else (count,)
         shape = (1, 1, *shape[1:]) if len(shape) == 3 and count == 2 else shape
         if len(shape) != 4 or shape[0] != 1 or (shape[1] not in planes and shape[3] not in planes):
@@ -64,9 +66,9 @@ class _Reader:
         if shape[0] not in planes:
             x, shape = graph.op("Transpose", x, perm=[2, 0, 1]), (shape[2], *shape[:2])
         if shape[0] < count:  # One plane, for the second label.
-            first = graph.op("Sub", _number(1), x) if given.probabilities else graph.op("Mul", x, _number(0))
+            first = graph.op("Sub", _number(1), x) if probabilities else graph.op("Mul", x, _number(0))
             x = graph.op("Concat", first, x, axis=0)
-        x = graph.op("Log", graph.op("Add", x, _number(1e-12))) if given.probabilities else x
+        x = graph.op("Log", graph.op("Add", x, _number(1e-12))) if probabilities else x
         graph.output("logits", x, [count, *shape[1:]])
         return parse(
             SegmentationSpec, {"frame": picture, "labels": given.labels, "prompting": None}, self._path, CheckpointError
@@ -90,7 +92,7 @@ class _Reader:
         cameras = [self._fix_image(splice, name, item) | {"name": item.name} for name, item in images.items()]
         sizes = {name: self._fix_vector(splice, name, 1) for name in vectors}
         splice.try_out(self._scratch)
-        space = _weights_digest(splice.graph, given)
+        space = _weights_digest(splice.graph, given, list(splice.file.outputs).index(output))
         for index, (name, image) in enumerate(images.items()):
             self._feed_image(splice, name, f"frame{index}", image)
         for index, (name, vector) in enumerate(vectors.items()):
@@ -201,7 +203,7 @@ class _Reader:
         return CheckpointError(f"{self._path}: {text}")
 
 
-def _weights_digest(graph: Graph, given: kinds.Encoder) -> str:
+def _weights_digest(graph: Graph, given: kinds.Encoder, output: int) -> str:
     """Of all that decides what a latent means, and not of the file's or the tensors' names."""
     tensors = [value.const_value for value in graph.ir.initializers.values()]
     tensors += [
@@ -210,8 +212,28 @@ def _weights_digest(graph: Graph, given: kinds.Encoder) -> str:
         if node.op_type == "Constant" and "value" in node.attributes
     ]
     parts = sorted(hashlib.sha256(tensor.tobytes()).hexdigest() for tensor in tensors if tensor is not None)
-    scalings = sorted(str((item.mean, item.std, getattr(item, "channels", ""))) for item in given.inputs.values())
-    return hashlib.sha256(str([parts, scalings, sorted(node.op_type for node in graph.ir)]).encode()).hexdigest()[:16]
+    scalings = sorted(item.model_dump_json(exclude={"name", "joints", "size"}) for item in given.inputs.values())
+    nodes = sorted(
+        str(
+            [
+                node.op_type,
+                sorted(
+                    (name, np.ravel(item.value).tolist())
+                    for name, item in node.attributes.items()
+                    if item.type in _PLAIN
+                ),
+            ]
+        )
+        for node in graph.ir
+    )
+    return hashlib.sha256(str([parts, scalings, nodes, output]).encode()).hexdigest()[:16]
+
+
+def _ends_in_probabilities(x: Value) -> bool:
+    """Taken for a logit, a sigmoid's output would put every pixel in the object."""
+    while (node := x.producer()) and node.op_type in _KEEP_MEANING and node.inputs[0] is not None:
+        x = node.inputs[0]
+    return node is not None and node.op_type in ("Sigmoid", "Softmax")
 
 
 def _number(value: float) -> Array:

@@ -35,7 +35,7 @@ class Segmentation(Pixels):
     file: str
     labels: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field(min_length=2, max_length=MAX_LABELS)
     output: str | None = None
-    probabilities: Annotated[bool, Field(strict=True)] = False
+    probabilities: Annotated[bool, Field(strict=True)] | None = None
 
 
 class ImageInput(Pixels):

@@ -6,7 +6,7 @@ import numpy as np
 
 from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.background.network import Network, Tensors, check_role, run_role
-from taktd.engines.background.pictures import bilinear
+from taktd.engines.background.pictures import bands, bilinear
 from taktd.engines.bundle.background_spec import SegmentationSpec
 from taktd.engines.segmentation.prompts import Prompt, check_prompts, prompts_of_case
 from taktd.engines.segmentation.segmenter import FRAME, Found, Pixels, Segmenter, checked_frame
@@ -37,8 +37,8 @@ class PromptableSegmenter(Segmenter):
             logits, scores = yield from self._decoding(features, prompt, frame)
             ranked = (1 + np.argsort(-scores[1:], kind="stable")).tolist()
             for index in ranked if candidates else [0 if self._is_clear(prompt, logits[0]) else ranked[0]]:
+                mask = yield from _mask_of(logits[index], frame)
                 yield Step.sized("masks", frame.size)
-                mask = bilinear(logits[index], *frame.shape[:2]) > 0
                 found.append(Found(pack(mask), float(scores[index]), prompt.label, number))
         return found
 
@@ -48,10 +48,15 @@ class PromptableSegmenter(Segmenter):
         masks, scores = [], []
         for prompt in prompts:
             logits, predicted = yield from self._decoding(features, prompt, frame)
-            masks.append([bilinear(plane, *frame.shape[:2]) > 0 for plane in logits])
+            for plane in logits:
+                masks.append((yield from _mask_of(plane, frame)))
             scores.append(predicted)
         latents = self._finite("latents", features["latents"])[0]
-        return {"masks": np.array(masks), "scores": np.array(scores), "latents": latents}
+        return {
+            "masks": np.reshape(masks, (len(prompts), -1, *frame.shape[:2])),
+            "scores": np.array(scores),
+            "latents": latents,
+        }
 
     def _features(self, frame: Frame, prompts: Sequence[Prompt]) -> Steps[Tensors]:
         check_prompts(prompts, frame.shape[0], frame.shape[1], self._prompting.max_points)
@@ -78,3 +83,12 @@ class PromptableSegmenter(Segmenter):
             return False
         delta = self._prompting.stability_delta
         return bool((logits > delta).sum() >= self._prompting.min_stability * (logits > -delta).sum())
+
+
+def _mask_of(logits: Floats, frame: Frame) -> Steps[Array]:
+    height, width = frame.shape[:2]
+    mask = np.empty((height, width), bool)
+    for rows in bands(height, width):
+        yield Step.sized("enlarge", mask[rows].size)
+        mask[rows] = bilinear(logits, height, width, rows) > 0
+    return mask

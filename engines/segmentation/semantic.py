@@ -6,7 +6,7 @@ import numpy as np
 
 from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.background.network import Network
-from taktd.engines.background.pictures import bilinear
+from taktd.engines.background.pictures import bands, bilinear
 from taktd.engines.bundle.background_spec import SegmentationSpec
 from taktd.engines.errors import PromptError
 from taktd.engines.segmentation.prompts import Prompt
@@ -42,14 +42,16 @@ class SemanticSegmenter(Segmenter):
         """Each pixel's label, and its probability. One label at a time, since all at once may not fit in memory."""
         logits = self._finite("logits", (yield from self._looking(frame))["logits"])
         size = frame.shape[:2]
-        step = Step.sized("labels", frame.size)
-        winners, best = np.zeros(size, np.uint16), np.full(size, -np.inf, np.float32)
+        winners, chances = np.zeros(size, np.uint16), np.empty(size, np.float32)
         # Resizing commutes with taking the same plane off every logit, and this one keeps exp() in range.
-        logits, total = logits - logits.max(0), np.zeros(size, np.float32)
-        for index, plane in enumerate(logits):
-            yield step
-            resized = bilinear(plane, *size)
-            np.putmask(winners, resized > best, index)
-            np.maximum(best, resized, out=best)
-            total += np.exp(resized.clip(-80))
-        return winners, np.exp(best.clip(-80)) / total
+        logits = logits - logits.max(0)
+        for rows in bands(*size):
+            best, total = np.full_like(chances[rows], -np.inf), np.zeros_like(chances[rows])
+            for index, plane in enumerate(logits):
+                yield Step.sized("labels", best.size)
+                resized = bilinear(plane, size[0], size[1], rows)
+                np.putmask(winners[rows], resized > best, index)
+                np.maximum(best, resized, out=best)
+                total += np.exp(resized.clip(-80))
+            chances[rows] = np.exp(best.clip(-80)) / total
+        return winners, chances

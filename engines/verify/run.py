@@ -9,9 +9,10 @@ from taktd.engines.backends.base import Backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.background import compare as background
 from taktd.engines.background.cases import Sample, read_sample, sample_files
+from taktd.engines.bundle.background_spec import BackgroundSpec
 from taktd.engines.bundle.manifest import Limits, Tolerance
 from taktd.engines.bundle.store import Bundle, open_bundle
-from taktd.engines.errors import BundleError
+from taktd.engines.errors import BundleError, listing
 from taktd.engines.model import BackgroundModel, Model
 from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.verify.cases import Case, case_files, read_case_for
@@ -69,6 +70,8 @@ def verify_background(
     paths = sample_files(cases) if cases else bundle.case_files
     progress(f"Loading {folder}")
     model = BackgroundModel.load(bundle, backend, progress)
+    if reference:
+        check_reference(open_bundle(reference), model.engine.spec)
     judge = BackgroundModel.load(*load_reference(reference, backend)) if reference else None
     sources = {"reference"} if judge else set()
 
@@ -95,6 +98,16 @@ def check_readers(world: Bundle, policies: Sequence[Path], backend: Backend) -> 
         report = model.verify(read_case_for(bundle.policy, path) for path in bundle.case_files)
         reports.append(replace(report, failures=[f"{bundle.folder}: {failure}" for failure in report.failures]))
     return reports
+
+
+def check_reference(reference: Bundle, spec: BackgroundSpec) -> None:
+    theirs = reference.manifest.spec
+    if type(theirs) is not type(spec):
+        raise BundleError(f"--reference: {reference.folder} is a {reference.manifest.kind} model, and this is not")
+    if (labels := getattr(theirs, "labels", None)) != getattr(spec, "labels", None):
+        raise BundleError(
+            f"--reference: {reference.folder} has the labels {listing(labels or ())}, and this has others"
+        )
 
 
 def load_reference(folder: Path, backend: Backend) -> tuple[Bundle, Backend]:

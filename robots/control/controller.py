@@ -225,7 +225,7 @@ class Controller:
             self._loop.receive(arrival.request_id, arrival.outcome, arrival.arrived_s)
             if arrival.new_model is not None and self.latched:
                 self._new_model = arrival.new_model
-                if self._loop.settings.auto_resume:
+                if self._loop.settings.auto_resume and not self._loop.holds.is_for_a_person:
                     try:
                         self._resume()
                     except TaktdError as error:

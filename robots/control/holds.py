@@ -30,6 +30,10 @@ class Holds:
     _since_s: float | None = None
     _break: Break = Break.NONE
 
+    @property
+    def is_for_a_person(self) -> bool:
+        return self.latch is not None and self.latch.reason in ("surprise", "unwatched")
+
     def await_chunk(self, after: Break) -> None:
         self._cause, self._since_s, self._break = WAITING, None, after
 

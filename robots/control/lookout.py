@@ -3,6 +3,7 @@
 import math
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 
@@ -14,12 +15,12 @@ from taktd.robots.control.command import Hold
 from taktd.robots.control.intake import for_sending, read_state
 from taktd.robots.control.loop import ControlLoop
 from taktd.robots.control.surprise import Observation, Stretch, Stretches, WorldFacts
-from taktd.robots.errors import TaktdError, failure
+from taktd.robots.errors import TaktdError, UnavailableError, failure
 from taktd.robots.observations import as_values
 from taktd.robots.wire import shown
 
 _BACKLOG = 4
-_CLOSING_WAIT_S = 0.2
+_CLOSING_WAIT_S, _RETRY_AFTER_S = 0.2, 0.1
 
 
 class Lookout:
@@ -48,6 +49,8 @@ class Lookout:
             if isinstance(outcome, TaktdError):
                 self.trouble = str(outcome)
                 loop.record.add_prediction(outcome.code)
+                if self._holds and epoch == self._epoch and not isinstance(outcome, UnavailableError):
+                    loop.latch(Hold("unwatched", f"{world.name} could not judge what happened: {outcome}"))
             elif epoch == self._epoch:
                 self.trouble, self._checked_s = None, ended_s
                 loop.record.add_prediction("surprising" if outcome > world.threshold else "confirmed", outcome)
@@ -63,7 +66,7 @@ class Lookout:
                 )
             )
         elif self._holds and now_s - self._checked_s > patience_s:
-            cause = self.trouble or "step() has not had good observations at its rate"
+            cause = self.trouble or "the daemon has not answered"
             loop.latch(Hold("unwatched", f"{world.name} has judged nothing for {patience_s:.1f} s: {cause}"))
         return surprise
 
@@ -75,21 +78,21 @@ class Lookout:
             self.reset()
             return
         try:
-            if seen is None:
-                raise failure("invalid_observation", "the observation could not be used")
-            stretch = self._stretches.add(
-                now_s, lambda: self._inputs(seen[0], loop.binding), seen[1], command, loop.binding
-            )
+            is_due = self._stretches.is_due(loop.binding)
+            if is_due and seen is None:
+                self.trouble = "the observation cannot be used"
+            kept = (self._inputs(seen[0], loop.binding), seen[1]) if seen and is_due else None
         except TaktdError as error:
-            self.trouble = str(error)
-            self._stretches.forget()
-            return
-        if stretch and self._asked.qsize() < _BACKLOG:
-            self._asked.put((self._epoch, stretch))
-        elif stretch:
-            loop.record.add_prediction("skipped")
+            self.trouble, kept = str(error), None
+        if stretch := self._stretches.add(now_s, kept, command, loop.binding):
+            # A moved object shows in one stretch only, so a robot that is to hold skips none. It latches instead.
+            if self._holds or (stretch.is_on_time and self._asked.qsize() < _BACKLOG):
+                self._asked.put((self._epoch, stretch))
+            else:
+                loop.record.add_prediction("skipped")
 
     def close(self) -> None:
+        self._epoch += 1
         self._asked.put(None)
         self._client.close()
         self._thread.join(_CLOSING_WAIT_S)
@@ -107,11 +110,16 @@ class Lookout:
     def _run(self) -> None:
         while (job := self._asked.get()) is not None:
             epoch, stretch = job
-            outcome: float | TaktdError
-            try:
-                outcome = stretch.surprise(self._client, self._world)
-            except TaktdError as error:
-                outcome = error
-            except Exception as error:  # A bug must end in a reason, not in a silent thread.
-                outcome = failure("internal", f"unexpected {error!r} in the client")
-            self._told.append((epoch, stretch.ended_s, outcome))
+            while epoch == self._epoch:
+                self._told.append((epoch, stretch.ended_s, outcome := self._judged(stretch)))
+                if not (self._holds and isinstance(outcome, UnavailableError)):
+                    break
+                time.sleep(_RETRY_AFTER_S)
+
+    def _judged(self, stretch: Stretch) -> float | TaktdError:
+        try:
+            return stretch.surprise(self._client, self._world)
+        except TaktdError as error:
+            return error
+        except Exception as error:  # A bug must end in a reason, not in a silent thread.
+            return failure("internal", f"unexpected {error!r} in the client")

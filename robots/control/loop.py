@@ -167,7 +167,8 @@ class ControlLoop:
         if isinstance(outcome, TaktdError):
             fate, self._retry_s = outcome.code, arrived_s + _RETRY_AFTER_S
             fault = hold_for(outcome)
-            if fault.reason == "model_changed":
+            # With auto_resume a change of model is released at once, which must not release a surprise.
+            if fault.reason == "model_changed" and not self.holds.is_for_a_person:
                 self.holds.latch = fault
             if flight.wanted:  # If it is not, the queue is empty already.
                 self._stop(fault)

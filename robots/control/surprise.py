@@ -1,6 +1,6 @@
 """Whether things went as a world model predicted, judged over back-to-back stretches of ticks. It keeps no clock."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from taktd.robots.errors import failure
 from taktd.robots.wire import shown
 
 REACTIONS = ("replan", "hold")
-_DEFAULT_STEPS = 4
+_DEFAULT_STEPS, _MAX_STEPS = 4, 255
 # A stretch that took so much more or less than its ticks should have is not the one that the model predicts.
 _PACE_TOLERANCE = 2
 
@@ -61,6 +61,7 @@ class Stretch:
     """What was commanded, as the policy's rows."""
     after: Observation
     ended_s: float
+    is_on_time: bool = True
 
     def surprise(self, client: Client, world: WorldFacts) -> float:
         """The RMS difference between the latent that was predicted and the one that was seen."""
@@ -77,23 +78,26 @@ class Stretches:
         self.forget()
 
     def forget(self) -> None:
-        """After a tick whose observation or timing cannot be trusted."""
         self._start: tuple[Observation, np.ndarray, float] | None = None
         self._commands: list[np.ndarray] = []
 
+    def is_due(self, binding: Binding) -> bool:
+        """Whether this tick's observation would end one and begin the next."""
+        return self._start is None or len(self._commands) >= binding.ticks_of_rows(self._steps)
+
     def add(
-        self, now_s: float, observe: Callable[[], Observation], pose: np.ndarray, command: np.ndarray, binding: Binding
+        self, now_s: float, seen: tuple[Observation, np.ndarray] | None, command: np.ndarray, binding: Binding
     ) -> Stretch | None:
-        """Call it on every tick. `observe` makes a copy, which only the ticks between two stretches need."""
-        ended = None
-        if self._start is None or len(self._commands) >= binding.ticks_of_rows(self._steps):
-            observation = observe()
+        """Call it on every tick, with an observation and its pose if one is due. Without one, the stretch goes on."""
+        ended, ticks = None, len(self._commands)
+        if seen is not None:
             if self._start is not None:
                 before, anchor, began_s = self._start
-                if 1 / _PACE_TOLERANCE < (now_s - began_s) * binding.hz / len(self._commands) < _PACE_TOLERANCE:
-                    ended = Stretch(
-                        before, binding.to_rows(np.array(self._commands), anchor)[: self._steps], observation, now_s
-                    )
-            self._start, self._commands = (observation, pose, now_s), []
+                rows = binding.to_rows(np.array(self._commands), anchor)[: round(ticks * binding.rows_per_tick)]
+                is_on_time = 1 / _PACE_TOLERANCE < (now_s - began_s) * binding.hz / ticks < _PACE_TOLERANCE
+                ended = Stretch(before, rows, seen[0], now_s, is_on_time)
+            self._start, self._commands = (*seen, now_s), []
+        if binding.rows_of_ticks(len(self._commands)) > _MAX_STEPS:
+            self.forget()
         self._commands.append(command)
         return ended

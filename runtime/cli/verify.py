@@ -68,6 +68,7 @@ def verify(
 def _verify_background(
     choice: "Choice", cases: Path | None, reference: Path | None, policies: list[Path], as_json: bool
 ) -> bool:
+    from taktd.engines.background.compare import unchecked
     from taktd.engines.verify.run import check_readers, verify_background
 
     with progress() as announce:
@@ -80,7 +81,14 @@ def _verify_background(
             name: max((getattr(report, name) for report in readers), default=None)
             for name in ("action_max_sigma", "action_rms_sigma")
         }
-        verdict = {"passed": not failures, "failures": failures, "latent_drift": None, **actions, **findings.figures}
+        verdict = {
+            "passed": not failures,
+            "failures": failures,
+            "latent_drift": None,
+            **dict.fromkeys(result.tolerance),
+            **actions,
+            **findings.figures,
+        }
         context = {"answers_from": result.answers_from, "tolerance": result.tolerance}
         print_json(verdict | {"cases": asdict(findings)["cases"]} | context | choice.summary)
         return not failures
@@ -88,6 +96,8 @@ def _verify_background(
     print_table(["figure", "worst case", "limit"], rows)
     print_line(f"\nRan as {choice}.")
     print_line(describe_errors(findings, result.answers_from))
+    if note := unchecked(result.tolerance, findings.figures):
+        print_line(note)
     for folder, report in zip(policies, readers, strict=True):
         print_line(f"{folder} on these latents. {describe_errors(report, ['cases'])}")
     print_line(f"FAILED: {'; '.join(failures)}." if failures else "Passed.")

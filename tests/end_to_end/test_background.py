@@ -129,9 +129,10 @@ def test_policies_are_answered_in_the_middle_of_a_long_request_and_neither_is_ch
     case = oracle_case("tdmpc")
     actions = np.tile(np.pad(case["actions"][:1], ((0, 0), (0, 251), (0, 0))), (1024, 1, 1))
     with client.twin() as other, ThreadPoolExecutor(1) as pool:
-        long = pool.submit(other.imagine, case, actions, model="tdmpc")
+        long = pool.submit(client.imagine, case, actions, model="tdmpc")
         wait_until(lambda: client.health()["busy"])
         assert_lerobots_actions(client.predict(observation, noise=noise).actions)
+        assert relative_error(other.imagine(case, case["actions"], model="tdmpc").latents, case["future"]) < 1e-5
         assert not long.done()
         assert relative_error(long.result().latents[-1, :5], case["future"][0]) < 1e-5
 
@@ -182,11 +183,9 @@ def test_the_built_in_models_see_and_foresee_an_unseen_episode(built_in, simulat
     assert right < 0.5 * repeated and right < 0.5 * wrong
 
 
-def test_the_controller_holds_when_the_object_is_moved_and_not_before(built_in, simulator, monkeypatch):
+def test_the_controller_holds_when_the_object_is_moved_and_not_before(built_in, simulator):
     from taktd.robots.sim.robot import SimRobot
 
-    # The simulator's time is its ticks, however late they come on a busy machine.
-    monkeypatch.setattr("taktd.robots.control.surprise._PACE_TOLERANCE", 1e6)
     with SimRobot() as robot, Controller(built_in, world="sim-world", on_surprise="hold", **PATIENT) as controller:
         robot.reset(TASKS[0], seed=3)
 
@@ -205,6 +204,25 @@ def test_the_controller_holds_when_the_object_is_moved_and_not_before(built_in, 
         assert command.surprise > built_in.describe_model("sim-world")["surprise"]["threshold"]
         controller.resume()
         play_until(lambda command: not command.holding)
+
+
+def test_a_surprise_is_not_lost_while_the_daemon_is_too_busy_to_judge_it(built_in, monkeypatch):
+    from taktd.robots.control.surprise import Stretch
+
+    judge, observation, ticks = Stretch.surprise, made_up_observation(built_in.describe_model()["inputs"]), []
+
+    def refuse_at_first(stretch, client, world):
+        if len(ticks) < 120:
+            raise UnavailableError("the queue is full", "busy")
+        return judge(stretch, client, world) * (stretch.before[CAMERA] != stretch.after[CAMERA]).any()
+
+    monkeypatch.setattr(Stretch, "surprise", refuse_at_first)
+    with Controller(built_in, world="sim-world", on_surprise="hold", surprise_threshold=1e-6, **PATIENT) as controller:
+        for tick in controller.ticks(20):
+            ticks.append(command := controller.step(observation | {CAMERA: observation[CAMERA] // (1 + (tick > 60))}))
+            if command.latched:
+                break
+    assert (command.reason, len(ticks) >= 120) == ("surprise", True)
 
 
 def test_a_controller_that_is_to_hold_on_surprise_does_not_go_on_unwatched(built_in):

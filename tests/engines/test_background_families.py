@@ -82,7 +82,7 @@ def test_sam_encodes_a_frame_once_and_never_answers_from_another(backend, model_
 
         frame = first["frame"].copy()
         assert "neck" in steps_of(sam, steps(frame))
-        assert steps_of(sam, steps(frame.copy())) == ["prepare", "prompt", "masks"]
+        assert steps_of(sam, steps(frame.copy())) == ["prepare", "prompt", "enlarge", "masks"]
         frame[0, 0, 0] ^= 1
         assert "neck" in steps_of(sam, steps(frame))
         dropped = steps(second["frame"])
@@ -146,6 +146,10 @@ def test_tdmpc_gives_lerobots_latents_rewards_and_values(backend, model_bundle, 
 @pytest.mark.parametrize("precision", LOWER_PRECISIONS)
 @pytest.mark.parametrize("name", FAMILIES[:3])
 def test_every_precision_is_really_lower_and_stays_within_its_limits(gpu, model_bundle, name, precision):
+    if name == "sam2" and precision in ("int4", "nvfp4"):
+        with pytest.raises(CheckpointError, match="stop at eight bits"):
+            model_bundle(name, precision)
+        return
     folder = model_bundle(name, precision)
     for variant in open_bundle(folder).manifest.variants:
         # Convolutions and image encoders stop short of four bits.

@@ -108,6 +108,46 @@ def test_a_segmenters_manifest_that_contradicts_its_file_is_refused(tmp_path, ol
         labelled(tmp_path, manifest=SEGMENTER_MANIFEST.replace(old, new))
 
 
+def test_a_final_sigmoid_is_noticed(tmp_path):
+    manifest = SEGMENTER_MANIFEST.replace('"red", "green", "blue"', '"other", "red"').replace("mean = 0", "mean = 0.5")
+    nodes = [make_node("Gather", ["frame", "first"], ["x"], axis=1), make_node("Sigmoid", ["x"], ["logits"])]
+    masks = labelled(tmp_path, manifest=manifest, nodes=nodes, out_shape=(1, 1, 8, 8))
+    assert (masks["red"].pixels == (FLAG[..., 0] > 0)).all()
+
+
+def test_a_small_object_that_is_missed_fails_also_beside_a_reference(tmp_path):
+    frame, masks = np.tile(np.uint8([255, 0, 0]), (480, 640, 1)), np.zeros((3, 480, 640), bool)
+    masks[1, :17, :17] = True
+    masks[0] = ~masks[1]
+    (tmp_path / "cases").mkdir()
+    np.savez(tmp_path / "cases/0.npz", frame=frame, masks=masks)
+    reference = converted(manifest := colour_segmenter(tmp_path), tmp_path / "float")
+    for options in ({}, {"reference": reference}):
+        with pytest.raises(CheckpointError, match=r"mask_error is 0\.94"):
+            converted(manifest, tmp_path / "bundle", cases=tmp_path / "cases", **options)
+    manifest.write_text(SEGMENTER_MANIFEST.replace('"red", "green"', '"green", "red"'))
+    with pytest.raises(BundleError, match="has the labels"):
+        converted(manifest, tmp_path / "bundle", reference=reference)
+
+
+def test_what_no_case_answers_is_said_and_idle_dynamics_fail(tmp_path):
+    (cases := tmp_path / "cases").mkdir()
+    case = {TOP: FRAME, "actions": np.float32([[1.01, 2]]), "latents": toy_latent()}
+    np.savez(cases / "0.npz", **case, reward=[9.0])
+    notes = open_bundle(converted(toy_world(tmp_path), tmp_path / "bundle", cases=cases)).manifest.notes
+    assert any("'future', 'rewards', 'pixels'" in note for note in notes)
+    np.savez(cases / "0.npz", **case, future=toy_latent()[None] * 1.1)
+    with pytest.raises(CheckpointError, match=r"rollout_drift is (0\.[89]|1)"):
+        converted(tmp_path / "world.toml", tmp_path / "bundle", cases=cases)
+
+
+def test_a_large_frame_is_labelled_in_steps_of_a_bounded_size(tmp_path):
+    masks = labelled(tmp_path, frame := FLAG.repeat(100, 0).repeat(100, 1))
+    assert (masks["green"].pixels != (frame[..., 1] > 0)).mean() < 0.005
+    steps = engine(tmp_path / "b").segmenting(frame, [], False, np.asarray)
+    assert max(step.size_class for step in steps if step.name == "labels") <= 18
+
+
 @given(st.integers(1, 9), st.integers(1, 40))
 def test_resizing_a_ramp_gives_each_pixels_centre(length, resized):
     ramp = np.arange(length, dtype=np.float32)[None].repeat(2, 0)

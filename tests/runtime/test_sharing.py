@@ -156,7 +156,7 @@ def test_the_forecast_overlooks_one_stray_and_a_robot_that_waits_on_the_same_con
         forecast.note_request("robot", "its own", now_s)
     assert forecast.room_s(2.11, "another") == pytest.approx(0.4)
     assert forecast.room_s(2.11, "its own") == math.inf
-    assert [forecast.room_s(now_s, "another") for now_s in (2.9, 3.1)] == [0, math.inf]
+    assert [forecast.room_s(now_s, "another") for now_s in (2.52, 2.9, 3.1)] == [0, 0.002, math.inf]
 
 
 def test_a_step_that_was_slow_for_a_while_gets_another_chance():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from control_support import Rig, facts, free, ramp
+from control_support import Rig, chunk_of, facts, free, ramp
 from taktd.robots import RequestError
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.command import Hold
@@ -49,20 +49,27 @@ def test_a_latch_stops_at_once_and_lasts_until_resume():
     assert rig.until_moving().action > pose
 
 
-def stretches_of(times_s, binding):
-    stretches = Stretches(steps=2)
-    added = (
-        stretches.add(now_s, lambda tick=tick: tick, np.array([100.0]), np.array([100.0 + tick]), binding)
-        for tick, now_s in enumerate(times_s)
-    )
-    return [(stretch.before, stretch.actions.ravel().tolist(), stretch.after) for stretch in added if stretch]
+def stretches_of(times_s, binding, blind=()):
+    stretches, ended = Stretches(steps=2), []
+    for tick, now_s in enumerate(times_s):
+        seen = (tick, np.array([100.0])) if stretches.is_due(binding) and tick not in blind else None
+        if stretch := stretches.add(now_s, seen, np.array([100.0 + tick]), binding):
+            ended.append((stretch.before, stretch.actions.ravel().tolist(), stretch.after, stretch.is_on_time))
+    return ended
 
 
 def test_stretches_hold_the_commands_between_two_observations_as_the_policys_rows():
-    assert stretches_of(np.arange(5) / 30, Binding(facts(), free("pan"))) == [(0, [100, 101], 2), (2, [102, 103], 4)]
-    faster = Binding(facts(space="relative"), free("pan"), hz=60)
-    assert stretches_of(np.arange(6) / 60, faster) == [(0, [0, 2], 4)]
-    assert stretches_of([0, 0.03, 0.5, 0.53, 0.56], Binding(facts(), free("pan"))) == [(2, [102, 103], 4)]
+    same, faster = Binding(facts(), free("pan")), Binding(facts(space="relative"), free("pan"), hz=60)
+    assert stretches_of([0, 0.03, 0.5, 0.53, 0.56], same) == [(0, [100, 101], 2, False), (2, [102, 103], 4, True)]
+    assert stretches_of(np.arange(6) / 60, faster) == [(0, [0, 2], 4, True)]
+    assert stretches_of(np.arange(5) / 30, same, blind=[2]) == [(0, [100, 101, 102], 3, True)]
+
+
+def test_a_change_of_model_does_not_take_over_a_surprises_latch():
+    rig = Rig(lambda *_: chunk_of(np.zeros(16), fingerprint="second"), auto_resume=True)
+    rig.tick()
+    rig.loop.latch(Hold("surprise", "why"))
+    assert rig.run(10)[-1].reason == "surprise"
 
 
 @pytest.mark.parametrize(
