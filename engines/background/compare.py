@@ -30,6 +30,7 @@ _MASK_ERRORS: dict[Precision, float] = {"fp32": 0.01, "fp16": 0.02, "int8": 0.05
 _SMALLEST_MASK_SHARE = 1e-3
 # Likewise, where the actions hardly change the latent.
 _SMALLEST_CHANGE = 0.1
+_LEAST_WEIGHT = 0.01
 _MID_GREY = 127.5
 
 
@@ -103,8 +104,9 @@ def _figure(case: Sample, name: str, answers: dict[str, Array]) -> float:
     if name == "masks":
         wrong, union = (np.count_nonzero(masks, (-2, -1)) for masks in (error, found | expected))
         shares = wrong / np.maximum(union, _SMALLEST_MASK_SHARE * found.shape[-2] * found.shape[-1])
-        # One lost label must not hide among many. A prompt's masks are alternatives, of which most go unused.
-        return float(shares.mean() if "scores" in answers else shares.max())
+        if "scores" in answers:  # A prompt's masks are alternatives, and those that the model doubts go unused.
+            return float(np.average(shares, weights=np.maximum(answers["scores"], _LEAST_WEIGHT)))
+        return float(shares.max())  # One lost label must not hide among many.
     if name == "scores":
         return float(np.abs(error).mean())
     if name == "future":  # Against the change, or dynamics that did nothing would pass.

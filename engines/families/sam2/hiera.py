@@ -84,6 +84,11 @@ def _bicubic(length: int, resized: int) -> Array:
     return matrix
 
 
+def _is_quantizable(block: _Block, backbone: Backbone, portable: bool) -> bool:
+    """On a CPU, the narrowest blocks would gain a twentieth of the time and add half as much drift again."""
+    return portable or block.width > backbone.embed_dim_per_stage[0]
+
+
 def _attention_graph(tensors: Tensors, block: _Block, backbone: Backbone, portable: bool) -> Graph:
     graph, side, width = Graph.new("attention", portable=portable), block.side, block.out_width
     residual = graph.input(f"x{block.number}", [1, side * side, block.width])
@@ -95,7 +100,9 @@ def _attention_graph(tensors: Tensors, block: _Block, backbone: Backbone, portab
     if widens := block.width != width:
         weight = np.concatenate([weight, tensors.take("proj.weight", width, block.width)])
         bias = np.concatenate([bias, tensors.take("proj.bias", width)])
-    query, key, value, *shortcut = graph.split(layers.affine(graph, x, weight, bias), [width] * (3 + widens))
+    quantizable = _is_quantizable(block, backbone, portable)
+    x = layers.affine(graph, x, weight, bias, quantizable=quantizable)
+    query, key, value, *shortcut = graph.split(x, [width] * (3 + widens))
     residual = shortcut[0] if widens else residual
     if block.pools:
         query, residual = (_pooled(graph, item, side, width) for item in (query, residual))
@@ -111,7 +118,9 @@ def _attention_graph(tensors: Tensors, block: _Block, backbone: Backbone, portab
         x = graph.op("Slice", graph.reshape(x, padded, padded, width), ints(0, 0), ints(block.out_side, block.out_side))
     x = x if padded == query_window == block.out_side else graph.reshape(x, 1, -1, width)
     weight = tensors.take("attn.proj.weight", width, width)
-    x = layers.affine(graph, x, weight, tensors.take("attn.proj.bias", width) + weight @ value_bias)
+    x = layers.affine(
+        graph, x, weight, tensors.take("attn.proj.bias", width) + weight @ value_bias, quantizable=quantizable
+    )
     graph.output(f"y{block.number}", graph.op("Add", residual, x), [1, block.out_side**2, width])
     return graph
 
@@ -136,8 +145,9 @@ def _mlp_graph(tensors: Tensors, block: _Block, backbone: Backbone, portable: bo
     shape, hidden = [1, block.out_side**2, width], int(width * backbone.mlp_ratio)
     residual = graph.input(f"y{block.number}", shape)
     x = layers.layer_norm(graph, residual, tensors / "layer_norm2", width, backbone.layer_norm_eps)
-    x = graph.op("Gelu", layers.linear(graph, x, tensors / "mlp.proj_in", (hidden, width), bias=True))
-    x = layers.linear(graph, x, tensors / "mlp.proj_out", (width, hidden), bias=True)
+    options = {"bias": True, "quantizable": _is_quantizable(block, backbone, portable)}
+    x = graph.op("Gelu", layers.linear(graph, x, tensors / "mlp.proj_in", (hidden, width), **options))
+    x = layers.linear(graph, x, tensors / "mlp.proj_out", (width, hidden), **options)
     graph.output(f"x{block.number + 1}", graph.op("Add", residual, x), shape)
     return graph
 
