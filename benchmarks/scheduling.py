@@ -6,6 +6,7 @@ The daemon gets one core, which is the device. The robot and the other clients s
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import subprocess
@@ -129,6 +130,7 @@ def main() -> None:
     parser.add_argument("--horizon", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=60)
     arguments = parser.parse_args()
+    logging.getLogger("taktd").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("alone", "taktd", "first-come"):
             run(name, arguments, f"ipc://{scratch}/{name}")

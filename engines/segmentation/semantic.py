@@ -13,6 +13,9 @@ from taktd.engines.segmentation.prompts import Prompt
 from taktd.engines.segmentation.segmenter import FRAME, Found, Pixels, Segmenter, checked_frame
 from taktd.engines.stepping import Step, Steps
 
+# Beyond this, exp() gives numbers that a CPU is very slow with.
+_FAINTEST = np.float32(-80)
+
 
 class SemanticSegmenter(Segmenter):
     def __init__(self, spec: SegmentationSpec, network: Network) -> None:
@@ -50,8 +53,8 @@ class SemanticSegmenter(Segmenter):
             for index, plane in enumerate(logits):
                 yield Step.sized("labels", best.size)
                 resized = bilinear(plane, size[0], size[1], rows)
-                np.putmask(winners[rows], resized > best, index)
+                np.copyto(winners[rows], np.uint16(index), where=resized > best)
                 np.maximum(best, resized, out=best)
-                total += np.exp(resized.clip(-80))
-            chances[rows] = np.exp(best.clip(-80)) / total
+                total += np.exp(np.maximum(resized, _FAINTEST))
+            chances[rows] = np.exp(np.maximum(best, _FAINTEST)) / total
         return winners, chances

@@ -1,6 +1,5 @@
 """A small U-Net. Nearly all of its weights are at a sixteenth of the resolution, where they cost little."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -33,8 +32,15 @@ class Segmenter(nn.Module):
         eighth = self.eighth(quarter)
         x = self.up_eighth(eighth + _doubled(self.sixteenth(eighth)))
         x = self.up_half(half + _doubled(self.up_quarter(quarter + _doubled(x))))
-        return torch.pixel_shuffle(self.classify(x), 2)
+        return _shuffled(self.classify(x))
 
 
 def _doubled(x: Tensor) -> Tensor:
     return functional.interpolate(x, scale_factor=2.0)
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    """torch.pixel_shuffle by 2, as two moves of one axis each, which ONNX Runtime does faster than DepthToSpace."""
+    batch, _, height, width = map(int, x.shape)
+    x = x.reshape(-1, 2, height * width).transpose(1, 2).reshape(-1, 2, height, 2 * width)
+    return x.transpose(1, 2).reshape(batch, -1, 2 * height, 2 * width)
