@@ -1,6 +1,6 @@
 """The built-in segmenter and world model on unseen episodes, through the daemon. All of it is simulated.
 
-python -m benchmarks.sim_models [segmenter] [prediction] [surprise]
+python -m benchmarks.sim_models [segmenter] [speed] [prediction] [surprise]
 """
 
 import argparse
@@ -22,7 +22,7 @@ require_simulator()
 
 from taktd.robots.sim.robot import SimRobot  # noqa: E402
 
-_LARGE_PX, _AHEAD_TICKS, _TIMED_FRAMES = 256, 8, 2000
+_LARGE_PX, _AHEAD_TICKS, _TIMED_FRAMES, _ROUNDS = 256, 8, 500, 9
 
 
 class Recorder(SimRobot):
@@ -69,12 +69,18 @@ def segmenter(client: Client, episodes: int) -> None:
         means = {label: np.mean(values) for (size, label), values in dice.items() if size == size_px}
         each = ", ".join(f"{label} {mean:.3f}" for label, mean in means.items())
         print(f"{size_px} px, {len(dice[size_px, 'gripper'])} frames: Dice {np.mean([*means.values()]):.3f} ({each})")
-    started_s = time.perf_counter()
-    for _ in range(_TIMED_FRAMES):
-        client.segment(frame)
-    print(
-        f"{_TIMED_FRAMES / (time.perf_counter() - started_s):.0f} frames/s, with the client and the daemon on one core"
-    )
+
+
+def speed(client: Client, _: int) -> None:
+    with SimRobot(_LARGE_PX) as robot:
+        frame, rates = robot.observe()[CAMERA], []
+    for _ in range(_ROUNDS):
+        started_s = time.perf_counter()
+        for _ in range(_TIMED_FRAMES):
+            client.segment(frame)
+        rates.append(_TIMED_FRAMES / (time.perf_counter() - started_s))
+    slowest, median, fastest = np.percentile(rates, [0, 50, 100])
+    print(f"{median:.0f} frames/s ({slowest:.0f} to {fastest:.0f}), with the client and the daemon on one core")
 
 
 def prediction(client: Client, episodes: int) -> None:
@@ -131,7 +137,7 @@ def surprise(client: Client, episodes: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (segmenter, prediction, surprise)}
+    parts = {part.__name__: part for part in (segmenter, speed, prediction, surprise)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--episodes", type=int, default=200)

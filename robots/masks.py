@@ -41,7 +41,7 @@ class Prompt:
 class Mask:
     label: str | None
     score: float
-    """From 0 to 1: the predicted IoU of a prompted mask, or else the label's mean probability in its pixels."""
+    """From 0 to 1: the predicted IoU of a prompted mask, or else the label's mean probability in the mask."""
     prompt: int | None
     """The index of the prompt that it answers."""
     size: tuple[int, int]

@@ -43,3 +43,12 @@ def bilinear(plane: Array, height: int, width: int, rows: slice = slice(None)) -
         first, second = np.expand_dims(weights, 2 - axis)
         plane = plane.take(places[0], axis) * first + plane.take(places[1], axis) * second
     return np.asarray(plane, np.float32)
+
+
+def bilinear_at(planes: Floats, height: int, width: int, rows: Array, columns: Array) -> Floats:
+    """Those pixels of each resized plane."""
+    if planes.shape[1:] == (height, width):
+        return planes[:, rows, columns]
+    down, by_row = (table[:, None, rows] for table in bilinear_sources(planes.shape[1], height, height, 1))
+    across, by_column = (table[None, :, columns] for table in bilinear_sources(planes.shape[2], width, width, 1))
+    return np.asarray((planes[:, down, across] * by_row * by_column).sum((1, 2)))

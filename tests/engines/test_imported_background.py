@@ -23,7 +23,7 @@ from model_support import (
 from support import DATA, TOP, edited_json
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.background.cases import read_sample
-from taktd.engines.background.pictures import bilinear
+from taktd.engines.background.pictures import bilinear, bilinear_at
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import ActionsError, BundleError, CheckpointError, LatentError, PromptError, TooLargeError
@@ -154,6 +154,8 @@ def test_resizing_a_ramp_gives_each_pixels_centre(length, resized):
     centres = ((np.arange(resized) + 0.5) * length / resized - 0.5).clip(0, length - 1)
     np.testing.assert_allclose(bilinear(ramp, 3, resized)[1], centres, atol=1e-5)
     np.testing.assert_allclose(bilinear(ramp.T, resized, 3)[:, 1], centres, atol=1e-5)
+    sampled = bilinear_at(ramp[None], 3, resized, np.ones(resized, int), np.arange(resized))
+    np.testing.assert_allclose(sampled[0], centres, atol=1e-5)
 
 
 @settings(max_examples=30)
