@@ -8,6 +8,7 @@ from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.background.cases import Sample
 from taktd.engines.background.compare import Findings, answers_of, compare, completed_by, default_limits, unchecked
+from taktd.engines.background.draft import Draft, marked_stages, write_draft
 from taktd.engines.background.loading import engine_for
 from taktd.engines.background.network import HostNetwork
 from taktd.engines.background.selection import Samples, select_samples
@@ -23,37 +24,18 @@ from taktd.engines.bundle.manifest import (
     Variant,
 )
 from taktd.engines.bundle.store import Bundle, open_bundle, record_files, staged_bundle, write_manifest
-from taktd.engines.checkpoint.source import Source
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families import background_reader
-from taktd.engines.families.recipe import BackgroundRecipe
 from taktd.engines.graph.builder import Graph
-from taktd.engines.imported.background import read_manifest
 from taktd.engines.imported.bundle import UNCHECKED
-from taktd.engines.imported.marking import mark_quantizable
 from taktd.engines.imported.model_file import backends_for
 from taktd.engines.kernels import written_kernels
 from taktd.engines.model import BackgroundModel
-from taktd.engines.options import ConvertOptions, Target, is_bundle, is_manifest
+from taktd.engines.options import ConvertOptions
 from taktd.engines.policy.host import Session
 from taktd.engines.progress import Progress, announced
-from taktd.engines.variants import VariantMaker, remove_other_graphs, weighed, write_float_stages
+from taktd.engines.variants import VariantMaker, remove_other_graphs, weighed
 from taktd.engines.verify.cases import write_arrays
 from taktd.engines.verify.run import check_readers, check_reference, load_reference
-
-
-@dataclass(frozen=True)
-class _Draft:
-    """Written into the bundle's folder. The first of `stages` answers the cases."""
-
-    family: str
-    source: str
-    spec: BackgroundSpec
-    precision: Precision
-    stages: dict[Target, list[Stage]]
-    notes: list[str]
-    cases: Path | None = None
-    answers_from: Sequence[AnswerSource] = ()
 
 
 @dataclass(frozen=True)
@@ -87,9 +69,7 @@ def convert_background(
     with staged_bundle(destination, replace=options.replace) as folder:
         progress(f"Reading {source}")
         reference = open_bundle(options.reference) if options.reference else None
-        draft = (
-            _copy_bundle(source, folder, options) if is_bundle(source) else _build(source, folder, options, progress)
-        )
+        draft = write_draft(source, folder, options, progress)
         spec, lowers = _in_space_of(reference, draft.spec), options.precision != "fp32"
         if lowers and draft.precision != "fp32":
             raise CheckpointError(f"{source} is {draft.precision} already. Leave out --precision.")
@@ -100,15 +80,15 @@ def convert_background(
         cases = _asked(reference, chosen.stored, options, progress) if reference else chosen.stored
         if (answers := {name for case in cases for name in case.answers}) and (note := unchecked(limits, answers)):
             draft.notes.append(note)
-        as_given = (
-            None if reference else default_limits(spec, "fp32") if lowers or draft.family != "imported" else limits
-        )
-        subject = _Subject(spec, folder, limits, _answered(draft, cases, as_given, folder, progress), chosen)
+        # What is to be quantized, and what taktd has built, must first be right in float32.
+        as_given = limits if draft.family == "imported" and not lowers else default_limits(spec, "fp32")
+        cases = _answered(draft, cases, None if reference else as_given, folder, progress)
+        subject = _Subject(spec, folder, limits, cases, chosen)
         if draft.family == "imported" and not lowers:
             variants, findings = _as_given(draft, subject, options, progress)
         else:
             maker = VariantMaker(subject, folder, precision, limits, chosen.calibration, progress)
-            stages = _marked(draft, folder) if draft.family == "imported" else draft.stages
+            stages = marked_stages(draft, folder) if draft.family == "imported" else draft.stages
             made = [maker.make(target, stages[target]) for target in options.targets]
             variants, findings = [variant for variant, _ in made], made[0][1]
             _check_lowered(variants, source)
@@ -116,6 +96,8 @@ def convert_background(
         progress(f"Writing {destination}")
         remove_other_graphs(folder, variants)
         stored = _store(subject.cases, _answer_sources(draft, chosen, options), folder)
+        if all(case.answers_from == "import" for case in stored):
+            draft.notes.append(UNCHECKED)
         manifest = Manifest.model_validate(
             {
                 "format_version": FORMAT_VERSION,
@@ -125,9 +107,7 @@ def convert_background(
                 kind: spec,
                 "variants": variants,
                 "cases": stored,
-                "notes": draft.notes
-                + chosen.notes
-                + [UNCHECKED] * all(case.answers_from == "import" for case in stored),
+                "notes": draft.notes + chosen.notes,
                 "files": record_files(folder),
             }
         )
@@ -143,52 +123,6 @@ def convert_background(
                     f"{source} in {precision} would change a policy's actions: {'; '.join(failures)}."
                 )
     return Bundle(destination, manifest), findings
-
-
-def _build(source: str, folder: Path, options: ConvertOptions, progress: Progress) -> _Draft:
-    recipe: BackgroundRecipe
-    if is_manifest(source):
-        options.hints.refuse_all_but("a manifest")
-        recipe, source = read_manifest(Path(source)), Path(source).name
-    else:
-        reader = background_reader(checkpoint := Source(source))
-        assert reader is not None
-        recipe = reader(checkpoint, options.hints)
-    stages: dict[Target, list[Stage]] = {
-        "cpu": write_float_stages(recipe.stages, "cpu", folder, progress, precision=recipe.precision)
-    }
-    if recipe.tensors is None:
-        stages["gpu"] = stages["cpu"]
-    else:
-        recipe.tensors.check_all_used()
-        if "gpu" in options.targets:
-            shares = options.precision == "fp32" and "cpu" in options.targets
-            stages["gpu"] = write_float_stages(recipe.stages, "gpu", folder, progress, shares_with_cpu=shares)
-    return _Draft(recipe.family, source, recipe.spec, recipe.precision, stages, recipe.notes)
-
-
-def _copy_bundle(source: str, folder: Path, options: ConvertOptions) -> _Draft:
-    bundle = open_bundle(Path(source))
-    manifest, spec = bundle.manifest, bundle.manifest.world or bundle.manifest.segmentation
-    assert spec is not None
-    options.hints.refuse_all_but("a bundle")
-    if options.precision == "fp32":
-        raise CheckpointError(f"{source} is a bundle already. Only a lower --precision can be made of it.")
-    own = manifest.variants[0]
-    stages: dict[Target, list[Stage]] = {
-        target: (
-            own if manifest.family == "imported" else bundle.variant_for("cpu" if target == "cpu" else "tensorrt")
-        ).stages
-        for target in options.targets
-    }
-    bundle.copy_without_cases(folder)
-    notes, sources = (
-        [f"Made from the fp32 bundle {bundle.fingerprint}."],
-        [case.answers_from for case in manifest.cases],
-    )
-    return _Draft(
-        manifest.family, manifest.source, spec, own.precision, stages, notes, bundle.case_files[0].parent, sources
-    )
 
 
 def _in_space_of(reference: Bundle | None, spec: BackgroundSpec) -> BackgroundSpec:
@@ -217,7 +151,7 @@ def _asked(reference: Bundle, cases: list[Sample], options: ConvertOptions, prog
 
 
 def _answered(
-    draft: _Draft, cases: list[Sample], limits: Limits | None, folder: Path, progress: Progress
+    draft: Draft, cases: list[Sample], limits: Limits | None, folder: Path, progress: Progress
 ) -> list[Sample]:
     """Hold the graphs to the answers that were given, if there are limits, and let them answer the rest."""
     backend = CpuBackend() if draft.precision == "fp32" else EmulatingBackend()
@@ -233,7 +167,7 @@ def _answered(
 
 
 def _as_given(
-    draft: _Draft, subject: _Subject, options: ConvertOptions, progress: Progress
+    draft: Draft, subject: _Subject, options: ConvertOptions, progress: Progress
 ) -> tuple[list[Variant], Findings]:
     """A user's graphs in the precision that they came in."""
     stages, folder = draft.stages["cpu"], subject.folder
@@ -268,15 +202,7 @@ def _check_lowered(variants: Sequence[Variant], source: str) -> None:
             )
 
 
-def _marked(draft: _Draft, folder: Path) -> dict[Target, list[Stage]]:
-    stages = []
-    for stage in next(iter(draft.stages.values())):
-        stages.append(stage.model_copy(update={"file": f"fp32/{stage.name}.marked.onnx"}))
-        mark_quantizable(Graph.load(folder / stage.file)).save(folder / stages[-1].file)
-    return {"cpu": stages, "gpu": stages}
-
-
-def _answer_sources(draft: _Draft, chosen: Samples, options: ConvertOptions) -> list[AnswerSource]:
+def _answer_sources(draft: Draft, chosen: Samples, options: ConvertOptions) -> list[AnswerSource]:
     if options.reference:
         return ["reference"] * len(chosen.stored)
     if draft.answers_from and not options.cases:

@@ -49,6 +49,7 @@ def bilinear_at(planes: Floats, height: int, width: int, rows: Array, columns: A
     """Those pixels of each resized plane."""
     if planes.shape[1:] == (height, width):
         return planes[:, rows, columns]
-    down, by_row = (table[:, None, rows] for table in bilinear_sources(planes.shape[1], height, height, 1))
-    across, by_column = (table[None, :, columns] for table in bilinear_sources(planes.shape[2], width, width, 1))
-    return np.asarray((planes[:, down, across] * by_row * by_column).sum((1, 2)))
+    down, by_row = bilinear_sources(planes.shape[1], height, height, 1)
+    across, by_column = bilinear_sources(planes.shape[2], width, width, 1)
+    corners = planes[:, down[:, None, rows], across[None, :, columns]]
+    return np.asarray((corners * by_row[:, None, rows] * by_column[None, :, columns]).sum((1, 2)))

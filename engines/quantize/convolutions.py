@@ -15,9 +15,13 @@ from taktd.engines.quantize.smoothing import TINY
 
 # Room above what calibration saw.
 _HEADROOM: dict[Precision, float] = {"int8": 1.1, "fp8": 2}
+_NEW_IN_OPSET_23 = ("Attention", "RMSNormalization", "RotaryEmbedding")
 
 
 def quantize_for_cpu(graph: Graph, ranges: Mapping[str, ConvolutionRanges]) -> None:
+    # ONNX Runtime 1.23, the last for Python 3.10, has no QuantizeLinear of opset 23.
+    if ranges and graph.ir.opset_imports[""] == 23 and all(node.op_type not in _NEW_IN_OPSET_23 for node in graph.ir):
+        graph.ir.opset_imports[""] = 22
     for name, node in quantizable(graph, "Conv").items():
         x, weight, bias, *_ = (*node.inputs, None)
         given, result = (_unsigned(*bounds) for bounds in (ranges[name].inputs, ranges[name].outputs))

@@ -59,12 +59,8 @@ class Lookout:
                     loop.replan(ended_s)
         patience_s = loop.settings.max_hold_s + 2 * loop.binding.ticks_of_rows(world.steps) / loop.binding.hz
         if self._holds and surprise is not None:
-            loop.latch(
-                Hold(
-                    "surprise",
-                    f"the scene is {surprise:.3g} from {world.name}'s prediction; the limit is {world.threshold:g}",
-                )
-            )
+            detail = f"the scene is {surprise:.3g} from {world.name}'s prediction; the limit is {world.threshold:g}"
+            loop.latch(Hold("surprise", detail))
         elif self._holds and now_s - self._checked_s > patience_s:
             cause = self.trouble or "the daemon has not answered"
             loop.latch(Hold("unwatched", f"{world.name} has judged nothing for {patience_s:.1f} s: {cause}"))

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,6 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import energy_support as machines
 from support import DATA, ROOT, assert_refused, taktd, unused_endpoint, wait_until
 from taktd.robots import Client, Controller, RobotStatus, TaktdError
+from taktd.robots.observations import made_up_observation
+from taktd.robots.sim.tasks import CAMERA
 from taktd.runtime import metering
 from taktd.runtime.cli import health
 from taktd.runtime.launch import launch_daemon
@@ -179,6 +182,24 @@ def test_f20_health_gives_a_hint_within_its_time_out(peer, hint, capsys):
         with pytest.raises(health.typer.Exit) as ended:
             health.health(endpoint)
     assert (ended.value.exit_code, hint in capsys.readouterr().out, health._TIMEOUT_S) == (2, True, 1)
+
+
+def test_segmenters_and_world_models_have_accounts_of_their_own(tmp_path):
+    sysfs = machines.orin_nano(tmp_path)
+    with (
+        launch_daemon([f"--sysfs-root={sysfs}"]) as daemon,
+        Client(daemon.endpoint, 30) as client,
+        drawing_with_load(sysfs, daemon.process.pid),
+    ):
+        _, segmenter, world = client.describe()["models"]
+        metering.await_idle_power(client, segmenter)
+        observation = made_up_observation(world["inputs"])
+        for _ in range(40):
+            client.segment(observation[CAMERA])
+            client.imagine(observation, np.zeros((16, 4)), frames=True)
+        accounts = metering.settled_energy(client, [(segmenter, None), (world, None)])
+    assert [account["chunks"] for account in accounts] == [40, 40]
+    assert all(account["active_j"] > 0 for account in accounts)
 
 
 def test_energy_now_and_meter(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from doubles.powered_device import FLAWED, GPU_IDLE_W, PoweredDevice, Sensor, periodic, robot_at_work
 from taktd.telemetry import ledger as ledgers
-from taktd.telemetry.ledger import Ledger, Span
+from taktd.telemetry.ledger import Ledger, Span, _sampled_busy_s
 
 SENSORS = {"counter": Sensor("counter"), "averaged": Sensor("power", averaging_s=1), "rail": Sensor("rail")}
 
@@ -103,3 +103,9 @@ def test_whatever_is_measured_the_parts_add_up_and_never_shrink(windows):
         )
         assert report["idle_j"] >= before[0] - 1e-9 and attributed_j >= before[1] - 1e-9
         before = report["idle_j"], attributed_j
+
+
+def test_a_reading_counts_for_every_device_that_was_busy_when_it_was_taken():
+    spans = [Span(("gpu model",), 0, 1), *(Span(("cpu model",), tenth / 10, tenth / 10 + 0.01) for tenth in range(10))]
+    holds = [(step / 100 + 0.005, 0.01) for step in range(100)]
+    assert _sampled_busy_s(spans, holds) == pytest.approx({"gpu model": 1, "cpu model": 0.1})
