@@ -1,7 +1,7 @@
 """From a checkpoint, or from a float32 bundle, to a verified bundle."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,8 +52,10 @@ class _Subject:
     def calibration_cases(self) -> Sequence[Case]:
         return self.chosen.calibration_cases
 
-    def run(self, sessions: Sequence[tuple[Stage, Session]], case: Case) -> None:
-        Policy(self.spec, HostRunner(self.spec, sessions), self.folder).predict(case.observation, case.noise)
+    def run(self, sessions: Sequence[tuple[Stage, Session]], cases: Iterable[Case]) -> None:
+        policy = Policy(self.spec, HostRunner(self.spec, sessions), self.folder)
+        for case in cases:
+            policy.predict(case.observation, case.noise)
 
     def runs_per_request(self, role: str) -> int:
         return self.spec.runs_per_request(role)

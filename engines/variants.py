@@ -1,7 +1,7 @@
 """From float32 graphs to a bundle's variants: one for the CPU's kernels, one for a GPU's."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,7 @@ class Subject(Protocol[Verdict]):
     @property
     def calibration_cases(self) -> Sequence[Any]: ...
 
-    def run(self, sessions: Sequence[tuple[Stage, Session]], case: Any) -> None: ...
+    def run(self, sessions: Sequence[tuple[Stage, Session]], cases: Iterable[Any]) -> None: ...
 
     def runs_per_request(self, role: str) -> int: ...
 
@@ -112,7 +112,7 @@ class VariantMaker(Generic[Verdict]):
         if target == "cpu":
             backends, kernels = (
                 ["cpu"],
-                trace_kernels(stages, self.folder, partial(self.subject.run, case=self.subject.cases[0])),
+                trace_kernels(stages, self.folder, partial(self.subject.run, cases=self.subject.cases[:1])),
             )
         else:
             backends = ["tensorrt", *(["cuda"] if self.precision in CUDA_PRECISIONS else []), EMULATION]
@@ -128,13 +128,8 @@ class VariantMaker(Generic[Verdict]):
         return variant, report
 
     def _lowered(self, target: Target, stages: Sequence[Stage]) -> list[Stage]:
-        def run_all(probes: Sequence[tuple[Stage, Session]]) -> None:
-            for case in announced(
-                self.subject.calibration_cases, f"Calibrating for the {target.upper()}", self.progress
-            ):
-                self.subject.run(probes, case)
-
-        statistics = calibrate(stages, self.folder, run_all)
+        cases = announced(self.subject.calibration_cases, f"Calibrating for the {target.upper()}", self.progress)
+        statistics = calibrate(stages, self.folder, partial(self.subject.run, cases=cases))
         lowered = []
         for stage in stages:
             self.progress(f"Quantizing the {stage.name} graph to {self.precision}")

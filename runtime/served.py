@@ -40,8 +40,8 @@ class ServedModel:
         if self._encoder:
             # It is part of the policy, so a controller must see a change of it as a change of the model.
             self.description["fingerprint"] = self._bundle.fingerprint[:8] + self._encoder.fingerprint[:8]
-            self._encoding = Choice(self._encoder, choice.backend.suited_to(self._encoder), choice.reason).summary
-            self.description["encoder"] |= {key: self._encoding[key] for key in ("precision", "emulated")}
+            encoding = Choice(self._encoder, choice.backend.suited_to(self._encoder), choice.reason).summary
+            self.description["encoder"] |= {key: encoding[key] for key in ("precision", "emulated")}
         self._verification: dict[str, Any] | None = None
         self._lock = threading.Lock()
         self._answered = 0

@@ -1,6 +1,6 @@
 """From a segmenter's or a world model's checkpoint, manifest or float32 bundle to a verified bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -50,8 +50,10 @@ class _Subject:
     def calibration_cases(self) -> Sequence[Sample]:
         return self.chosen.calibration_cases
 
-    def run(self, sessions: Sequence[tuple[Stage, Session]], case: Sample) -> None:
-        answers_of(engine_for(self.spec, HostNetwork(sessions)), case)
+    def run(self, sessions: Sequence[tuple[Stage, Session]], cases: Iterable[Sample]) -> None:
+        engine = engine_for(self.spec, HostNetwork(sessions))
+        for case in cases:
+            answers_of(engine, case)
 
     def runs_per_request(self, role: str) -> int:
         return 1
