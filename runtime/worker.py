@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from taktd.engines.backends.placement import Placement
 from taktd.engines.errors import DeviceLostError
@@ -74,14 +74,12 @@ class Worker:
 
     def _work(self) -> None:
         while job := self._next(wait=True):
-            self.busy = True
             while job:
                 job = self._stay_with(job)
-            self.busy = False
 
     def _stay_with(self, job: Job) -> Job | None:
         """Until it is done or another's turn has come. Returns that other."""
-        with job.metered():
+        with self._working(), job.metered():
             while (outcome := job.advance()) is None:
                 with self._changed:
                     self._schedule.put_back(job.last_step_s, *job.next_step)
@@ -95,6 +93,15 @@ class Worker:
         if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
             raise DeviceLostError(str(outcome))
         return self._next(wait=False)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """It ends before the reply goes out, so that whoever has the answer never finds the daemon busy with it."""
+        self.busy = True
+        try:
+            yield
+        finally:
+            self.busy = False
 
     def _next(self, *, wait: bool) -> Job | None:
         """With `wait`, None means that it is time to stop."""
