@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
+# A recording may have thousands of cases.
+_MAX_LINES = 100
 
 Progress = Callable[[str], None]
 """Called with a few words as each step begins."""
@@ -15,5 +17,6 @@ def quiet(step: str) -> None:
 
 def announced(cases: Sequence[Item], activity: str, progress: Progress) -> Iterator[Item]:
     for number, case in enumerate(cases, 1):
-        progress(f"{activity}: case {number} of {len(cases)}")
+        if (number - 1) % (len(cases) // _MAX_LINES + 1) == 0:
+            progress(f"{activity}: case {number} of {len(cases)}")
         yield case

@@ -38,3 +38,5 @@ class Chunk:
     instance: str
     """Identifies the daemon process. It changes at each restart."""
     warnings: tuple[str, ...]
+    model_changed: bool = False
+    """Another bundle gave this client's last chunk. Drop what is queued of that: the two must not be joined."""

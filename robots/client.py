@@ -1,6 +1,6 @@
 """A blocking client. No call waits longer than its time-out, and the call after a failure reconnects."""
 
-import itertools
+import copy
 import logging
 import math
 import threading
@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import zmq
 from numpy.typing import ArrayLike, NDArray
 
 from taktd.robots.chunk import Chunk, Timing
-from taktd.robots.connection import Connection
 from taktd.robots.errors import failure
 from taktd.robots.futures import Decoded, Encoded, Imagined
+from taktd.robots.keys import KeyFile
+from taktd.robots.lane import Lane
 from taktd.robots.masks import Prompt, Segmentation, masks_in, prompt_entries
 from taktd.robots.observations import as_value, as_values
+from taktd.robots.routes import routes_to
 from taktd.robots.status import RobotStatus
 from taktd.robots.wire import DEFAULT_ENDPOINT, Message, Value, shown
 
 _log = logging.getLogger("taktd.client")
-_STARTING_POLL_S = 0.1
 _TIMES = ("daemon_ms", "queue_ms", "decode_ms", "engine_ms", "stages_ms")
 _Origin = tuple[Timing, str, str, str]
 """With the model's name and fingerprint, and the daemon's instance."""
@@ -33,30 +33,42 @@ class Client:
     """Threads may share a client; their requests then take turns. Those to segmenters and world models have a
     connection of their own, so that no prediction waits for one.
 
+    With several endpoints, a request that finds its daemon gone goes to the next. A daemon that has fallen silent
+    without closing the connection is given up after `failover_s`.
+
+    `key` is the client's .key_secret file. `server_key` is the daemon's .key file, or a list with each endpoint's.
     With `jpeg_quality` (1 to 100), uint8 RGB frames are compressed before they are sent, which changes them a little.
     """
 
     def __init__(
-        self, endpoint: str = DEFAULT_ENDPOINT, timeout_s: float = 10.0, *, jpeg_quality: int | None = None
+        self,
+        endpoint: str | Sequence[str] = DEFAULT_ENDPOINT,
+        timeout_s: float = 10.0,
+        *,
+        jpeg_quality: int | None = None,
+        key: KeyFile | None = None,
+        server_key: KeyFile | Sequence[KeyFile] | None = None,
+        failover_s: float = 0.3,
     ) -> None:
         if jpeg_quality is not None and jpeg_quality not in range(1, 101):
             raise failure("invalid_argument", f"jpeg_quality: expected 1 to 100, got {jpeg_quality!r}")
-        if not isinstance(endpoint, str):
-            raise failure(
-                "invalid_argument", f"endpoint: expected text such as {DEFAULT_ENDPOINT}, got {shown(endpoint)}"
-            )
-        self.endpoint = endpoint
+        if not isinstance(failover_s, int | float) or not 0.01 <= failover_s <= 3600:
+            raise failure("invalid_argument", f"failover_s: expected 0.01 to 3600 seconds, got {failover_s!r}")
         self.timeout_s = _checked_timeout(timeout_s)
         self._jpeg_quality = jpeg_quality
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._connection: Connection | None = None
-        self._is_ready = self._has_answered = False
+        self._routes = routes_to(endpoint, key, server_key)
+        self.failover_s = failover_s if len(self._routes) > 1 else 0.0
         self._logged_warnings: tuple[str, ...] = ()
-        self._ids = itertools.count(1)
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._side: Client | None = None
-        self._side_lock = threading.Lock()
+        self._open_lanes()
+
+    @property
+    def endpoints(self) -> tuple[str, ...]:
+        return tuple(route.endpoint for route in self._routes)
+
+    @property
+    def endpoint(self) -> str:
+        """Where the next prediction goes first."""
+        return self._lane.endpoint
 
     def predict(
         self,
@@ -73,7 +85,8 @@ class Client:
 
         Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
         `model` may be left out if the daemon serves one policy. Without `noise`, the daemon draws it.
-        The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives.
+        The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives. It does
+        not if the model has changed since this client's last chunk, which `model_changed` then says.
         `robot` is for the daemon's queue, health and energy accounts; a Controller sends it.
         """
         started_s = time.monotonic()
@@ -82,6 +95,7 @@ class Client:
             raise failure("invalid_argument", f"delay_rows: expected an integer from 0 up, got {shown(delay_rows)}")
         if prefix is not None:
             request.header["delay_rows"] = int(delay_rows)
+            request.header["prefix_from"] = self._fingerprints.get(model)
         if robot is not None:
             entry = vars(robot) if isinstance(robot, RobotStatus) else robot
             request.header["robot"] = vars(RobotStatus.read(entry, "invalid_argument"))
@@ -89,7 +103,11 @@ class Client:
             actions = _floats(reply, "actions")
             if actions.ndim != 2 or not np.isfinite(actions).all():
                 raise ValueError("actions must be a finite matrix")
-            chunk = Chunk(actions, *origin, tuple(reply.header["warnings"]))
+            changed = self._fingerprints.get(model, origin[2]) != origin[2]
+            chunk = Chunk(actions, *origin, tuple(reply.header["warnings"]), changed)
+        self._fingerprints[model] = self._fingerprints[chunk.model] = chunk.fingerprint
+        if changed:
+            _log.warning("the daemon now serves another model as %s", shown(chunk.model))
         if chunk.warnings != self._logged_warnings:
             self._logged_warnings = chunk.warnings
             for warning in chunk.warnings:
@@ -163,12 +181,13 @@ class Client:
 
     def twin(self) -> "Client":
         """Another client with the same settings, whose requests do not wait for this one's."""
-        return Client(self.endpoint, self.timeout_s, jpeg_quality=self._jpeg_quality)
+        twin = copy.copy(self)
+        twin._open_lanes()
+        return twin
 
     def describe(self, *, timeout_s: float | None = None) -> dict[str, Any]:
         """The daemon's limits, and each model's inputs and outputs."""
-        with self._turn(timeout_s) as deadline_s:
-            return self._ask("describe", deadline_s)
+        return self._ask("describe", timeout_s)
 
     def describe_model(self, model: str | None = None, *, timeout_s: float | None = None) -> dict[str, Any]:
         """One entry of `describe()["models"]`. The name may be left out if there is one model, or one policy."""
@@ -182,29 +201,22 @@ class Client:
 
     def health(self, *, timeout_s: float | None = None) -> dict[str, Any]:
         """What `taktd health --json` prints. The daemon answers even during an inference."""
-        with self._turn(timeout_s) as deadline_s:
-            return self._ask("health", deadline_s)
+        return self._ask("health", timeout_s)
 
     def energy(self, *, timeout_s: float | None = None) -> dict[str, Any]:
         """What `taktd energy report --json` prints."""
-        with self._turn(timeout_s) as deadline_s:
-            return self._ask("energy", deadline_s)
+        return self._ask("energy", timeout_s)
 
     @property
     def connected(self) -> bool:
         """Whether the last prediction's connection is still open. It waits its turn, but sends nothing."""
-        with self._lock:
-            return self._is_ready and self._connection is not None and not self._connection.is_lost()
+        return self._lane.connected
 
     def close(self) -> None:
         """Returns promptly, also when another thread is waiting for a reply."""
         self._closed.set()
-        with self._side_lock:
-            if self._side is not None:
-                self._side.close()
-        with self._lock:
-            self._disconnect()
-            self._context.term()
+        self._side_lane.close()
+        self._lane.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -212,36 +224,21 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _turn(self, timeout_s: float | None) -> Iterator[float]:
-        """Take the connection, and yield the call's deadline."""
-        timeout_s = self.timeout_s if timeout_s is None else _checked_timeout(timeout_s)
-        deadline_s = time.monotonic() + timeout_s
-        if not self._lock.acquire(timeout=min(timeout_s, threading.TIMEOUT_MAX)):
-            raise failure("timeout", f"timed out after {timeout_s} s behind another thread's request")
-        try:
-            if self._closed.is_set():
-                raise failure("closed", "the client is closed; make a new one")
-            if self._connection is not None and self._connection.is_lost():
-                self._disconnect()
-            yield deadline_s
-        finally:
-            self._lock.release()
+    def _open_lanes(self) -> None:
+        """Each connects when it is first used."""
+        self._closed = threading.Event()
+        self._lane, self._side_lane = (Lane(self._routes, self.failover_s, self._closed) for _ in range(2))
+        self._fingerprints: dict[str | None, str] = {}
 
     @contextmanager
     def _answer(self, request: Message, started_s: float, timeout_s: float | None) -> Iterator[tuple[Message, _Origin]]:
         """A model's reply. What goes wrong while the caller reads it is the daemon's fault."""
-        lane = self if request.header["op"] == "predict" else self._side_lane()
-        with lane._turn(self.timeout_s if timeout_s is None else timeout_s) as deadline_s:
-            encoding_s = time.monotonic() - started_s
-            lane._await_ready(deadline_s)
-            sent_s = time.monotonic()
-            request.header["budget_ms"] = max(1e3 * (deadline_s - sent_s), 0.0)
-            reply = lane._exchange(request, deadline_s)
+        lane = self._lane if request.header["op"] == "predict" else self._side_lane
+        reply, handshake_s = lane.exchange(request, self._timeout(timeout_s), for_a_model=True)
         try:
             header = reply.header
             parts = {key: header["timing"][key] for key in _TIMES}
-            timing = Timing(1e3 * (time.monotonic() - sent_s + encoding_s), **parts)
+            timing = Timing(1e3 * (time.monotonic() - started_s - handshake_s), **parts)
             yield reply, (timing, header["model"], header["fingerprint"], header["instance"])
         except (KeyError, TypeError, ValueError) as cause:
             expected = (
@@ -249,46 +246,12 @@ class Client:
             )
             raise failure("bad_message", f"expected {expected} in the daemon's reply: {cause!r}") from cause
 
-    def _side_lane(self) -> "Client":
-        with self._side_lock:
-            if self._closed.is_set():
-                return self  # Which says so.
-            self._side = self._side or self.twin()
-            return self._side
+    def _ask(self, operation: str, timeout_s: float | None) -> dict[str, Any]:
+        reply, _ = self._lane.exchange(Message({"op": operation}), self._timeout(timeout_s), for_a_model=False)
+        return {key: value for key, value in reply.header.items() if key != "id"}
 
-    def _await_ready(self, deadline_s: float) -> None:
-        """The handshake, once per connection: frames go only to a daemon that has answered and is ready."""
-        while not self._is_ready:
-            if self._ask("describe", deadline_s).get("ready"):
-                self._is_ready = True
-            elif deadline_s - time.monotonic() < 2 * _STARTING_POLL_S:
-                raise failure("not_ready", f"the daemon at {self.endpoint} is still loading and verifying its models")
-            else:
-                self._closed.wait(_STARTING_POLL_S)
-
-    def _ask(self, operation: str, deadline_s: float) -> dict[str, Any]:
-        header = self._exchange(Message({"op": operation}), deadline_s).header
-        return {key: value for key, value in header.items() if key != "id"}
-
-    def _exchange(self, request: Message, deadline_s: float) -> Message:
-        request.header["id"] = request_id = next(self._ids)
-        frames = request.encode()
-        if self._connection is None:
-            self._connection = Connection(self._context, self.endpoint, self._closed, self._has_answered)
-        try:
-            reply = self._connection.exchange(frames, request_id, deadline_s)
-        except BaseException:
-            self._disconnect()
-            raise
-        if isinstance(error := reply.header.get("error"), dict):
-            raise failure(error.get("code", "internal"), str(error.get("message")))
-        return reply
-
-    def _disconnect(self) -> None:
-        if self._connection is not None:
-            self._has_answered = self._connection.answered
-            self._connection.close()
-        self._connection, self._is_ready = None, False
+    def _timeout(self, timeout_s: float | None) -> float:
+        return self.timeout_s if timeout_s is None else _checked_timeout(timeout_s)
 
     def _request(
         self, operation: str, model: str | None, observation: Mapping[str, Value] | None, **arrays: object

@@ -9,28 +9,50 @@ from typing import Any
 import zmq
 
 from taktd.robots.errors import TaktdError, failure
+from taktd.robots.routes import Route
 from taktd.robots.wire import MAX_MESSAGE_BYTES, Buffer, Message
 
 # How long a wait can outlast `Client.close()` in another thread.
 _WAIT_SLICE_S = 0.1
+_WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
 class Connection:
-    def __init__(self, context: "zmq.Context[Any]", endpoint: str, cancelled: threading.Event, known: bool) -> None:
-        """`known`: a daemon has answered at this endpoint before, so silence does not mean another protocol."""
-        self._endpoint = endpoint
+    def __init__(
+        self,
+        context: "zmq.Context[Any]",
+        route: Route,
+        cancelled: threading.Event,
+        known: bool,
+        failover_s: float | None,
+    ) -> None:
+        """`known`: a daemon has answered at this endpoint before, so silence does not mean another protocol.
+
+        With `failover_s`, a refusal ends the wait at once, and a peer that has gone silent ends it in that time.
+        """
+        self._endpoint = endpoint = route.endpoint
+        self._has_keys = route.keys is not None
         self._cancelled = cancelled
-        self._connected = self._lost = False
+        self._connected = self._lost = self._denied = False
         self.answered = known
         self._socket = context.socket(zmq.DEALER)
         # Without lingering, closing drops what is unsent: a stale observation is never delivered later.
         self._socket.linger = 0
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.ipv6 = "[" in endpoint
+        if route.keys:
+            own, daemons = route.keys
+            assert own.secret is not None
+            self._socket.curve_publickey, self._socket.curve_secretkey = own.public, own.secret
+            self._socket.curve_serverkey = daemons.public
+        if failover_s:
+            # ZeroMQ's own thread answers these, also during an inference.
+            self._socket.heartbeat_ivl = math.ceil(1e3 * failover_s / 4)
+            self._socket.heartbeat_timeout = math.ceil(1e3 * failover_s * 3 / 4)
         self._events = context.socket(zmq.PAIR)
         self._events.linger = self._events.rcvhwm = 0  # A full monitor would block ZeroMQ's I/O thread.
         address = f"inproc://events-{id(self)}-{time.monotonic_ns()}"
-        self._socket.monitor(address, zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
+        self._socket.monitor(address, _WATCHED | (zmq.EVENT_CONNECT_RETRIED if failover_s else 0))
         self._events.connect(address)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -46,7 +68,8 @@ class Connection:
         while self._events.get(zmq.EVENTS) & zmq.POLLIN:
             event = int.from_bytes(self._events.recv_multipart()[0][:2], sys.byteorder)
             self._connected |= event == zmq.EVENT_CONNECTED
-            self._lost |= event == zmq.EVENT_DISCONNECTED
+            self._denied |= event == zmq.EVENT_HANDSHAKE_FAILED_AUTH
+            self._lost |= event != zmq.EVENT_CONNECTED
         return self._lost
 
     def exchange(self, frames: list[Buffer], request_id: int, deadline_s: float) -> Message:
@@ -84,6 +107,12 @@ class Connection:
         return reply
 
     def _explain_loss(self) -> TaktdError:
+        self.is_lost()  # Takes in the events.
+        if self._denied:
+            fix = "Add its .key file to the daemon's allowed_clients, and reload the daemon."
+            return failure("unauthorized", f"the daemon at {self._endpoint} does not allow this client's key. {fix}")
+        if not self._connected:
+            return failure("unreachable", f"nothing is listening at {self._endpoint}. Start `taktd serve BUNDLE`.")
         if self.answered:
             return failure("connection_lost", f"the daemon at {self._endpoint} went away during the request")
         return self._foreign("it closed the connection")
@@ -100,8 +129,9 @@ class Connection:
         )
 
     def _foreign(self, behaviour: str) -> TaktdError:
+        keys = "server_key is not this daemon's, or it uses no keys" if self._has_keys else "the daemon wants a key"
         return failure(
             "wrong_protocol",
             f"expected taktd's protocol at {self._endpoint}; something is listening, but {behaviour}. "
-            "Either another program has the port, perhaps one that wants a key, or the daemon is hung or stopping.",
+            f"Either another program has the port, or {keys}, or it is hung or stopping.",
         )

@@ -13,6 +13,7 @@ ErrorCode = Literal[
     "bad_message",
     "unsupported_version",
     "wrong_protocol",
+    "unauthorized",
     "not_ready",
     "busy",
     "expired",
@@ -44,7 +45,7 @@ class RequestError(TaktdError):
 
 
 class ProtocolError(TaktdError):
-    """The two ends do not speak the same protocol."""
+    """The two ends do not speak the same protocol, or do not accept each other's keys."""
 
 
 class UnavailableError(TaktdError):
@@ -68,7 +69,7 @@ _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
         "incompatible_model",
         "infeasible",
     ),
-    ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol"),
+    ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol", "unauthorized"),
     UnavailableError: (
         "not_ready",
         "busy",

@@ -24,6 +24,8 @@ MAX_PAYLOAD_BYTES = 32 * 2**20
 MAX_MESSAGE_BYTES = 128 * 2**20
 MAX_PAYLOADS = 64
 MAX_AXES = 8
+MAX_NESTING = 16
+MAX_HEADER_VALUES = 2**14
 
 _INTEGERS = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 DTYPES = {name: np.dtype(name).newbyteorder("<") for name in ("bool", *_INTEGERS, "float16", "float32", "float64")}
@@ -100,7 +102,8 @@ class Message:
         return [TAG, header, *self.payloads]
 
     @classmethod
-    def decode(cls, frames: Sequence[Buffer]) -> "Message":
+    def decode(cls, frames: Sequence[Buffer], *, is_request: bool = False) -> "Message":
+        """A request's header is bounded, since other clients wait while it is read."""
         tag = bytes(frames[0][:32]) if frames else b""
         if not tag.startswith(TAG_PREFIX):
             raise failure("wrong_protocol", f"expected taktd's protocol, whose first frame is {TAG!r}; got {tag!r}")
@@ -110,13 +113,47 @@ class Message:
             raise failure("bad_message", "expected a msgpack header after the tag, got no further frame")
         _check_size("the header", len(frames[1]), MAX_HEADER_BYTES)
         try:
-            header = msgpack.unpackb(frames[1])
+            header = _unpack_bounded(frames[1]) if is_request else msgpack.unpackb(frames[1])
+        except msgpack.StackError as cause:
+            raise _too_deep() from cause
         except (ValueError, TypeError, msgpack.UnpackException) as cause:
             reason = str(cause) or type(cause).__name__
             raise failure("bad_message", f"expected a msgpack map with text keys as the header: {reason}") from cause
         if not isinstance(header, dict):
             raise failure("bad_message", f"expected a map as the header, got {shown(header)}")
         return cls(header, list(frames[2:]))
+
+
+def _unpack_bounded(packed: Buffer) -> object:
+    depths: dict[int, int] = {}
+    values = 0
+
+    def measure(container: list[object] | dict[str, object]) -> object:
+        nonlocal values
+        if (values := values + len(container) + 1) > MAX_HEADER_VALUES:
+            raise _too_many_values()
+        children = container.values() if isinstance(container, dict) else container
+        nested = [depths[id(child)] for child in children if isinstance(child, list | dict)]
+        depths[id(container)] = depth = 1 + max(nested, default=0)
+        if depth > MAX_NESTING:
+            raise _too_deep()
+        return container
+
+    limits = {"max_array_len": MAX_HEADER_VALUES, "max_map_len": MAX_HEADER_VALUES, "max_ext_len": 0}
+    try:
+        return msgpack.unpackb(packed, list_hook=measure, object_hook=measure, **limits)
+    except ValueError as cause:
+        if "max_array_len" in str(cause) or "max_map_len" in str(cause):
+            raise _too_many_values() from cause
+        raise
+
+
+def _too_many_values() -> Exception:
+    return failure("too_large", f"expected at most {MAX_HEADER_VALUES} values in the header")
+
+
+def _too_deep() -> Exception:
+    return failure("too_large", f"expected maps and lists nested at most {MAX_NESTING} deep in the header")
 
 
 def _array(name: str, dtype: object, shape: object, payload: Buffer) -> NDArray[Any]:

@@ -6,29 +6,42 @@ from importlib.metadata import version
 from typing import Any
 
 from taktd.runtime import diagnosis
+from taktd.runtime.lineup import Lineup
 from taktd.runtime.metering import model_energy
+from taktd.runtime.network.listener import Listener
+from taktd.runtime.recorder.recorder import Recorder
+from taktd.runtime.reload import Reloader
 from taktd.runtime.roster import Roster
-from taktd.runtime.served import ServedModel
-from taktd.runtime.worker import Workers
 from taktd.telemetry.memory import resident_memory
 from taktd.telemetry.monitor import Monitor
+
+_HUNG_AFTER_S = 20.0
 
 
 class Health:
     """Any thread may ask, and none waits for a model or a sensor."""
 
     def __init__(
-        self, models: Sequence[ServedModel], workers: Workers, monitor: Monitor, roster: Roster, warnings: Sequence[str]
+        self,
+        lineup: Lineup,
+        monitor: Monitor,
+        roster: Roster,
+        warnings: Sequence[str],
+        listeners: Sequence[Listener],
+        reloader: Reloader,
+        recorder: Recorder | None,
     ) -> None:
         self.version = version("taktd")
-        self._models, self._workers, self._monitor, self._roster = models, workers, monitor, roster
+        self._lineup, self._monitor, self._roster = lineup, monitor, roster
+        self._listeners, self._reloader, self._recorder = listeners, reloader, recorder
         self._warnings, self._started_s = list(warnings), time.monotonic()
 
     def report(self) -> dict[str, Any]:
-        now_s, ready = time.monotonic(), self._workers.ready
+        reload, recorder = self._reloader.health(), self._recorder and self._recorder.health()
+        now_s, ready, served = time.monotonic(), self._lineup.ready, self._lineup.models
         energy, conditions = self._monitor.report(), self._monitor.conditions
-        models = {model.name: model.health() for model in self._models}
-        robots = self._roster.health(now_s)
+        models = {model.name: model.health() for model in served}
+        robots = [robot for robot in self._roster.health(now_s) if robot["model"] in models]
         for model in models.values():
             model["energy"] = model_energy(energy, model)
         for robot in robots:
@@ -40,23 +53,32 @@ class Health:
         ]
         if throttling := diagnosis.harmful_throttling(conditions):
             causes.append(f"the clocks are throttled ({', '.join(throttling)}). Check the cooling and the supply")
-        warnings = (
-            self._warnings + [text for model in self._models for text in model.warnings()] + energy.pop("warnings")
-        )
+        if (step := self._lineup.longest_step()) and step[1] > _HUNG_AFTER_S:
+            causes.append(f"{step[0]} has been in one stage for {step[1]:.0f} s, and may be hung. Restart the daemon")
+        if reload["error"]:
+            causes.append(f"the last reload failed, and the old models go on: {reload['error']}")
+        warnings = self._warnings + [text for model in served for text in model.warnings()] + energy.pop("warnings")
+        if reload["needs_restart"]:
+            warnings.append(f"a change of {', '.join(reload['needs_restart'])} takes effect only after a restart")
+        if recorder and recorder["problem"]:
+            warnings.append(recorder["problem"])
         for ledger in energy["ledgers"]:
             del ledger["accounts"]  # They are with the models and the robots.
         return {
             "status": "starting" if not ready else "degraded" if causes else "ok",
             "version": self.version,
             "uptime_s": now_s - self._started_s,
-            "busy": self._workers.busy,
-            "waiting": self._workers.waiting,
+            "busy": self._lineup.busy,
+            "waiting": self._lineup.waiting,
             "memory": resident_memory(),
             "causes": causes,
             "warnings": warnings,
             "models": list(models.values()),
             "robots": robots,
             "energy": energy,
+            "listeners": [listener.health() for listener in self._listeners],
+            "reload": reload,
+            "recorder": recorder,
         }
 
     def energy(self) -> dict[str, Any]:

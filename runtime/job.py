@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from taktd.engines import errors
+from taktd.engines.model import Model
 from taktd.engines.stepping import Stepper, Steps
 from taktd.robots.errors import ErrorCode, TaktdError, failure
 from taktd.robots.jpeg import decode_jpegs
 from taktd.robots.status import RobotStatus
 from taktd.robots.wire import Message
 from taktd.runtime.operations import answering
+from taktd.runtime.recorder.entry import Entry
+from taktd.runtime.recorder.recorder import Recorder
 from taktd.runtime.requests import Predict, Request
 from taktd.runtime.roster import Roster
 from taktd.runtime.schedule import Waiting
@@ -45,10 +48,11 @@ class Job:
         respond: Callable[[Message | TaktdError], None],
         monitor: Monitor,
         roster: Roster,
+        recorder: Recorder | None,
     ) -> None:
         """`received_s` is on the perf_counter clock. `respond` is called exactly once, from any thread."""
         self.model, self._request, self._received_s, self._respond = model, request, received_s, respond
-        self._monitor, self._roster = monitor, roster
+        self._monitor, self._roster, self._recorder = monitor, roster, recorder
         self._is_policy = isinstance(request.task, Predict)
         self.last_step_s = self._worked_s = self._decode_s = 0.0
         self._steps_done, self._is_answered = 0, False
@@ -108,10 +112,14 @@ class Job:
             )
         else:
             identity = {"model": self.model.name, "fingerprint": self.model.description["fingerprint"]}
-            outcome.header = identity | {"warnings": []} | outcome.header | {"timing": self._note_answer()}
+            outcome.header = identity | outcome.header | {"timing": self._note_answer()}
         # The steps refer back to this job, and hold tensors that should not have to wait for the garbage collector.
         vars(self).pop("_stepper", None)
         self._respond(outcome)
+        # A flood of requests that never ran would push the robot's own out of the ring.
+        is_a_robots = self._request.robot and isinstance(outcome, TaktdError) and outcome.code == "expired"
+        if self._recorder and self._is_policy and (self._steps_done or is_a_robots):
+            self._recorder.offer(Entry(self.model.description, self._request, self._received_s, outcome))
 
     def _answering(self) -> Steps[Message]:
         started_s = time.perf_counter()
@@ -119,10 +127,22 @@ class Job:
         self._decode_s = time.perf_counter() - started_s
         self._shapes = tuple(getattr(value, "shape", None) for value in observation.values())
         self.model.check_files()
+        warnings = self._settle_prediction()
         reply = yield from answering(self.model.loaded, self._request.task, observation)
+        reply.header["warnings"] = [*reply.header.get("warnings", ()), *warnings]
         self.model.check_files()
         reply.check_size()
         return reply
+
+    def _settle_prediction(self) -> list[str]:
+        """Makes the request what the model will really be given, which is what a replay needs. Returns warnings."""
+        task, loaded, warnings = self._request.task, self.model.loaded, []
+        if isinstance(task, Predict) and isinstance(loaded, Model):
+            if task.prefix and task.prefix_from not in (None, self.model.description["fingerprint"]):
+                task, warnings = replace(task, prefix=None), ["ignored the prefix, which is from another model"]
+            noise = loaded.policy.draw_noise() if task.noise is None else task.noise
+            self._request = replace(self._request, task=replace(task, noise=noise))
+        return warnings
 
     def _note_arrival(self) -> int:
         """Returns the actions that the robot has executed since its last request, in this episode."""

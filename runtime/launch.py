@@ -1,17 +1,19 @@
 """A daemon of one's own, in a child process on a free loopback port."""
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from taktd.engines.progress import Progress, quiet
 from taktd.runtime.errors import StartupError
+from taktd.runtime.supervision import notify
 
 _STOP_TIMEOUT_S = 15.0
 
@@ -31,14 +33,17 @@ def launch_daemon(
     until: str = "ready",
     timeout_s: float = 600.0,
     progress: Progress = quiet,
+    environment: Mapping[str, str] | None = None,
 ) -> Iterator[Daemon]:
     """Run `taktd serve ARGUMENTS` until the block ends. `until` is "ready" or "listening".
 
     `timeout_s` is the longest silence, since building engines may take longer. `progress` is told of the build.
     """
     command = [sys.executable, "-m", "taktd.runtime", "serve", "--bind", bind, *arguments]
+    # The settings of this machine's real daemon, such as its key or its recording, are not for this one.
+    own = {name: value for name, value in os.environ.items() if not _is_a_setting(name)} | dict(environment or {})
     with tempfile.NamedTemporaryFile(prefix="taktd-", suffix=".log") as log_file:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log_file, stderr=log_file)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log_file, stderr=log_file, env=own)
         try:
             log = Path(log_file.name)
             yield Daemon(_await_endpoint(process, log, until, timeout_s, progress), process, log)
@@ -49,6 +54,10 @@ def launch_daemon(
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _is_a_setting(variable: str) -> bool:
+    return variable in notify.VARIABLES or (variable.startswith("TAKTD_") and variable != "TAKTD_CACHE_DIR")
 
 
 def _await_endpoint(

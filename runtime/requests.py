@@ -21,6 +21,8 @@ _MAX_POINTS_READ = 256
 class Predict:
     noise: Array | str | None
     prefix: Prefix | None
+    prefix_from: str | None = None
+    """The fingerprint of the model that gave the prefix."""
 
 
 @dataclass(frozen=True)
@@ -111,10 +113,9 @@ def _predict(message: Message) -> _Parsed:
     observation = _observation(message)
     if type(delay_rows := message.header.get("delay_rows", 0)) is not int or delay_rows < 0:
         raise failure("bad_message", f"'delay_rows': expected an integer from 0 up, got {shown(delay_rows)}")
-    prefix = _optional_array(message, "prefix")
-    return Predict(
-        _optional_array(message, "noise"), None if prefix is None else Prefix(prefix, delay_rows)
-    ), observation
+    rows = _optional_array(message, "prefix")
+    prefix = None if rows is None else Prefix(rows, delay_rows)
+    return Predict(_optional_array(message, "noise"), prefix, _text(message, "prefix_from")), observation
 
 
 def _segment(message: Message) -> _Parsed:
@@ -130,7 +131,7 @@ def _imagine(message: Message) -> _Parsed:
     latent = _optional_array(message, "latent")
     if (latent is None) == (message.header.get("observation") is None):
         raise failure("bad_message", "expected either 'observation' or 'latent' to start from")
-    task = Imagine(latent, _latent_space(message), _array(message, "actions"), _flag(message, "frames"))
+    task = Imagine(latent, _text(message, "latent_space"), _array(message, "actions"), _flag(message, "frames"))
     return task, _observation(message) if latent is None else {}
 
 
@@ -141,14 +142,14 @@ class _Operation(NamedTuple):
 
 
 OPERATIONS = {
-    "predict": _Operation("policy", ("observation", "noise", "prefix", "delay_rows", "robot"), _predict),
+    "predict": _Operation("policy", ("observation", "noise", "prefix", "delay_rows", "prefix_from", "robot"), _predict),
     "segment": _Operation("segmentation", ("frame", "prompts", "candidates"), _segment),
     "encode": _Operation("world", ("observation",), lambda message: (Encode(), _observation(message))),
     "imagine": _Operation("world", ("observation", "latent", "latent_space", "actions", "frames"), _imagine),
     "decode": _Operation(
         "world",
         ("latents", "latent_space"),
-        lambda message: (Decode(_array(message, "latents"), _latent_space(message)), {}),
+        lambda message: (Decode(_array(message, "latents"), _text(message, "latent_space")), {}),
     ),
 }
 
@@ -194,10 +195,10 @@ def _flag(message: Message, field: str) -> bool:
     return bool(value)
 
 
-def _latent_space(message: Message) -> str | None:
-    if not isinstance(space := message.header.get("latent_space"), str | None):
-        raise failure("bad_message", f"'latent_space': expected text or nil, got {shown(space)}")
-    return space
+def _text(message: Message, field: str) -> str | None:
+    if not isinstance(text := message.header.get(field), str | None):
+        raise failure("bad_message", f"{field!r}: expected text or nil, got {shown(text)}")
+    return text
 
 
 def _optional_array(message: Message, field: str) -> Array | str | None:

@@ -52,7 +52,8 @@ class Roster:
         if status is None or status.margin_ms is None:
             return
         with self._lock:
-            robot = self._robots[status.name]
+            if (robot := self._robots.get(status.name)) is None:  # Others have pushed it out since it asked.
+                return
             robot.margins_ms.append(status.margin_ms - took_ms)
             if took_ms > status.margin_ms:
                 robot.deadline_misses, robot.troubled_s = robot.deadline_misses + 1, now_s

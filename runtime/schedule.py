@@ -5,7 +5,7 @@ left, and a step of theirs starts only if it will end before a robot is expected
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -73,6 +73,9 @@ class Schedule(Generic[Work]):
     def __len__(self) -> int:
         return len(self._queued)
 
+    def __iter__(self) -> Iterator[Work]:
+        return (item.work for item in self._queued)
+
     def add(self, new: Waiting[Work]) -> Dropped[Work]:
         """Returns what is dropped, which may be the new request itself."""
         dropped = self._drop_hopeless(new.received_s)
@@ -135,10 +138,10 @@ class Schedule(Generic[Work]):
             if item.blockage:
                 item.blockage.answers += 1
 
-    def clear(self, *, keep_policies_under_way: bool = False) -> list[Work]:
-        kept = [item for item in self._queued if keep_policies_under_way and item.started and not item.background]
-        cleared, self._queued = [item.work for item in self._queued if item not in kept], kept
-        return cleared
+    def remove(self, is_unwanted: Callable[[Work], bool]) -> list[Work]:
+        removed = [work for work in self if is_unwanted(work)]
+        self._queued = [item for item in self._queued if not is_unwanted(item.work)]
+        return removed
 
     def _fits(self, item: Waiting[Work], now_s: float, policies_wait: bool) -> bool:
         room_s = 0 if policies_wait else self._forecast.room_s(now_s, item.connection)

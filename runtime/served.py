@@ -1,4 +1,4 @@
-"""One model inside the daemon. Its device's worker loads and runs it; the I/O thread reads its record."""
+"""One model inside the daemon. Its worker loads and runs it; the I/O thread reads its record."""
 
 import logging
 import math
@@ -6,14 +6,15 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any
 
 from taktd.engines.backends.placement import Choice
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.pairing import encoder_for
 from taktd.engines.bundle.store import Bundle, MappedFiles
+from taktd.engines.errors import InferenceError
 from taktd.engines.model import BackgroundModel, Model, load_model
+from taktd.engines.progress import Progress
 from taktd.engines.stepping import StepTimes
 from taktd.robots.errors import ModelError, TaktdError
 from taktd.runtime.diagnosis import PaceWatch, likely_cause
@@ -32,7 +33,10 @@ _IN_HEALTH = ("name", "kind", "family", "backend", "device", "device_id", "preci
 class ServedModel:
     loaded: Model | BackgroundModel
 
-    def __init__(self, name: str, choice: Choice, others: Sequence[Bundle], monitor: Monitor) -> None:
+    def __init__(
+        self, name: str, choice: Choice, others: Sequence[Bundle], monitor: Monitor, progress: Progress
+    ) -> None:
+        self._progress = progress
         self._monitor, self._pace = monitor, PaceWatch(lambda: monitor.conditions)
         self.name, self.kind, self.device_id = name, choice.bundle.manifest.kind, choice.backend.device_id
         self._choice, self._bundle, self._encoder = choice, choice.bundle, encoder_for(choice.bundle, others)
@@ -60,15 +64,27 @@ class ServedModel:
         """A GPU has one set of buffers for each policy."""
         return self.device_id == "cpu" if isinstance(self.loaded, Model) else self.loaded.engine.interleaves
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(stage.weight_bytes for stage in self._choice.backend.variant_of(self._bundle).stages)
+
+    def is_as_good_as(self, bundle: Bundle, others: Sequence[Bundle]) -> bool:
+        """Whether loading that bundle beside those others would change nothing."""
+        try:
+            self.check_files()
+        except InferenceError:
+            return False
+        own, theirs = (self._bundle, self._encoder), (bundle, encoder_for(bundle, others))
+        # The folder counts, since the old one may now be written over.
+        return self._fault is None and own == theirs
+
     def load(self) -> None:
-        _log.info("%s: loading %s as %s", self.name, self._bundle.folder, self._choice)
+        self._tell(f"loading {self._bundle.folder} as {self._choice}")
         encoders = [self._encoder] if self._encoder else []
         self._files = [MappedFiles(bundle) for bundle in (self._bundle, *encoders)]
         with self._monitor.busy(_LOADING):
-            self.loaded = load_model(
-                self._bundle, self._choice.backend, partial(_log.info, "%s: %s", self.name), encoders
-            )
-            _log.info("%s: replaying %d reference cases", self.name, len(self._bundle.manifest.cases))
+            self.loaded = load_model(self._bundle, self._choice.backend, self._tell, encoders)
+            self._tell(f"replaying {len(self._bundle.manifest.cases)} reference cases")
             figures = self.loaded.prove().figures
         sources = sorted({case.answers_from for case in self._bundle.manifest.cases})
         always = dict.fromkeys(("action_max_sigma", "action_rms_sigma", "latent_drift"))
@@ -102,9 +118,10 @@ class ServedModel:
             self._misses.update(["engine"] * too_slow)
             if isinstance(error, ModelError):
                 self._fault = str(error)
+        if isinstance(error, ModelError) and error.code != "internal":
+            _log.error("%s failed: %s", self.name, error)
         if error.code == "no_room":
-            if time.monotonic() - self._no_room[1] > _NO_ROOM_SHOWS_FOR_S:
-                _log.warning("%s has no room: %s", self.name, error)
+            _log.warning("%s has no room: %s", self.name, error)
             self._no_room = str(error), time.monotonic()
             self.times.hope_for_the_best()
 
@@ -144,6 +161,9 @@ class ServedModel:
             "engine_ms": percentiles_ms(engine_ms),
             "longest_stage": longest and {"name": longest[0], "ms": 1e3 * longest[1]},
         }
+
+    def _tell(self, step: str) -> None:
+        self._progress(f"{self.name}: {step}")
 
     def _cuda_graphs(self) -> str | None:
         return self.loaded.cuda_graphs if self._verification else None

@@ -16,11 +16,13 @@ from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
 from taktd.runtime.health import Health
 from taktd.runtime.job import Job
+from taktd.runtime.lineup import Lineup
+from taktd.runtime.network.peers import REQUESTS_PER_S
+from taktd.runtime.recorder.recorder import Recorder
 from taktd.runtime.requests import OPERATIONS, Request, parse_request, request_id
 from taktd.runtime.roster import Roster
 from taktd.runtime.schedule import MAX_WAITING
 from taktd.runtime.served import ServedModel
-from taktd.runtime.worker import Workers
 from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
@@ -30,14 +32,20 @@ Send = Callable[[list[Buffer]], None]
 
 class Service:
     def __init__(
-        self, models: Sequence[ServedModel], workers: Workers, health: Health, monitor: Monitor, roster: Roster
+        self,
+        lineup: Lineup,
+        health: Health,
+        monitor: Monitor,
+        roster: Roster,
+        recorder: Recorder | None,
+        max_clients: int,
     ) -> None:
-        self._models = {model.name: model for model in models}
-        self._workers, self._health, self._monitor, self._roster = workers, health, monitor, roster
+        self._lineup, self._health, self._max_clients = lineup, health, max_clients
+        self._books = monitor, roster, recorder
         self._instance = secrets.token_hex(8)
 
-    def handle(self, frames: Sequence[Buffer], peer: str, send: Send) -> None:
-        """Calls `send` exactly once: now, or later from any thread."""
+    def handle(self, frames: Sequence[Buffer], peer: str, admit: Callable[[], None], send: Send) -> None:
+        """Calls `send` exactly once: now, or later from any thread. `admit` raises if the peer may not use a model."""
         received_s = time.perf_counter()
         identifier = None
 
@@ -45,13 +53,15 @@ class Service:
             send(self._encode(outcome, identifier))
 
         try:
-            message = Message.decode(frames)
+            message = Message.decode(frames, is_request=True)
             identifier = request_id(message)
             operation = message.header.get("op")
             if isinstance(operation, str) and operation in OPERATIONS:
+                admit()
                 request = parse_request(message, peer)
-                model = self._model_for(request, operation)
-                self._workers.submit(Job(model, request, received_s, respond, self._monitor, self._roster))
+                with self._lineup.held() as models:
+                    model = _model_for(request, operation, models)
+                    self._lineup.submit(Job(model, request, received_s, respond, *self._books))
             elif operation == "describe":
                 respond(Message(self._describe()))
             elif operation == "health":
@@ -67,21 +77,6 @@ class Service:
             _log.exception("unexpected failure on a request")
             respond(failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details"))
 
-    def _model_for(self, request: Request, operation: str) -> ServedModel:
-        """The name may be left out if only one model is of the kind."""
-        name, able = request.model, [name for name, model in self._models.items() if model.kind == request.kind]
-        if name in able or (name is None and len(able) == 1):
-            return self._models[able[0] if name is None else name]
-        if name is not None and name in self._models:
-            problem = (
-                f"{shown(name)} is a {self._models[name].kind} model, and {operation} needs a {request.kind} model"
-            )
-            raise failure("incompatible_model", f"{problem}; this daemon has {listing(able)}")
-        if not able:
-            raise failure("unknown_model", f"{operation} needs a {request.kind} model, and this daemon serves none")
-        came = "no name" if name is None else shown(name)
-        raise failure("unknown_model", f"model: expected one of {listing(able)}, got {came}")
-
     def _encode(self, outcome: Message | TaktdError, identifier: int | None) -> list[Buffer]:
         if isinstance(outcome, TaktdError):
             if outcome.code == "wrong_protocol":
@@ -93,17 +88,36 @@ class Service:
     def _describe(self) -> dict[str, Any]:
         return {
             "version": self._health.version,
-            "ready": self._workers.ready,
+            "ready": self._lineup.ready,
             "limits": {
                 "header_bytes": wire.MAX_HEADER_BYTES,
                 "payload_bytes": wire.MAX_PAYLOAD_BYTES,
                 "message_bytes": wire.MAX_MESSAGE_BYTES,
                 "payloads": wire.MAX_PAYLOADS,
+                "nesting": wire.MAX_NESTING,
+                "header_values": wire.MAX_HEADER_VALUES,
+                "clients": self._max_clients,
+                "requests_per_s": REQUESTS_PER_S,
                 "waiting_requests": MAX_WAITING,
                 "prompts": MAX_PROMPTS,
                 "horizon_steps": MAX_HORIZON,
                 "action_sequences": MAX_SEQUENCES,
                 "clip_frames": MAX_CLIP_FRAMES,
             },
-            "models": [model.description for model in self._models.values()],
+            "models": [model.description for model in self._lineup.models],
         }
+
+
+def _model_for(request: Request, operation: str, served: Sequence[ServedModel]) -> ServedModel:
+    """The name may be left out if only one model is of the kind."""
+    models = {model.name: model for model in served}
+    name, able = request.model, [name for name, model in models.items() if model.kind == request.kind]
+    if name in able or (name is None and len(able) == 1):
+        return models[able[0] if name is None else name]
+    if name is not None and name in models:
+        problem = f"{shown(name)} is a {models[name].kind} model, and {operation} needs a {request.kind} model"
+        raise failure("incompatible_model", f"{problem}; this daemon has {listing(able)}")
+    if not able:
+        raise failure("unknown_model", f"{operation} needs a {request.kind} model, and this daemon serves none")
+    came = "no name" if name is None else shown(name)
+    raise failure("unknown_model", f"model: expected one of {listing(able)}, got {came}")

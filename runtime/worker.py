@@ -1,163 +1,168 @@
-"""A thread for each device: it loads that device's models, then does one step of a request at a time."""
+"""A thread for each model, which loads it and runs it. The models of one device take turns, a step at a time.
+
+A GPU's buffers and graphs belong to the thread that made them. So a new model loads while the old one answers.
+"""
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
-from taktd.engines.backends.placement import Placement
 from taktd.engines.errors import DeviceLostError
 from taktd.robots.errors import TaktdError, failure
 from taktd.runtime.job import Job
-from taktd.runtime.schedule import Schedule
+from taktd.runtime.schedule import Dropped, Schedule
 from taktd.runtime.served import ServedModel
 
 # Background work that does not fit waits for a robot's request, or for the time at which that robot is given up.
 _BLOCKED_POLL_S = 0.02
 
 
-class Worker:
-    def __init__(
-        self, models: Sequence[ServedModel], device: AbstractContextManager[object], on_change: Callable[[], None]
-    ) -> None:
-        """`on_change` is called when the worker becomes ready, and when it has finished."""
-        self.ready = self.busy = self.finished = False
-        self.failure: BaseException | None = None
-        self._models, self._device, self._on_change = models, device, on_change
-        self._stopping = False
+class Turns:
+    """One device's schedule, and whose step is running."""
+
+    def __init__(self) -> None:
         self._schedule: Schedule[Job] = Schedule()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._calls: dict[ServedModel, threading.Condition] = {}
+        self._retiring: set[ServedModel] = set()
+        self.running: tuple[Job, float] | None = None
+        """With the time at which its step began. Any thread may read it."""
 
     @property
     def waiting(self) -> int:
         return len(self._schedule)
 
-    def start(self, loading: threading.Lock) -> None:
-        threading.Thread(target=self._run, args=[loading], name="taktd-worker", daemon=True).start()
+    def join(self, model: ServedModel) -> None:
+        with self._lock:
+            self._calls[model] = threading.Condition(self._lock)
 
     def submit(self, job: Job) -> None:
-        with self._changed:
-            if self._stopping:
+        with self._lock:
+            if job.model not in self._calls or job.model in self._retiring:
                 dropped = [(job, _shutting_down())]
-            elif not self.ready:
-                dropped = [(job, failure("not_ready", "the daemon is still loading and verifying its models"))]
             else:
                 dropped = self._schedule.add(job.begin())
-                self._changed.notify()
+                self._calls[job.model].notify()
         _refuse(dropped)
 
-    def stop(self, *, at_once: bool = False) -> None:
-        """Policy requests that are under way are finished, unless `at_once`. The others are refused."""
-        with self._changed:
-            self._stopping, waiting = True, self._schedule.clear(keep_policies_under_way=not at_once)
-            self._changed.notify()
-        _refuse((job, _shutting_down()) for job in waiting)
+    def retire(self, model: ServedModel) -> None:
+        """It takes no more requests, and finishes those that it has."""
+        with self._lock:
+            if model in self._calls:
+                self._retiring.add(model)
+                self._calls[model].notify()
 
-    def _run(self, loading: threading.Lock) -> None:
-        try:
-            with self._device:
-                with loading:
-                    for model in self._models:
-                        if not self._stopping:
-                            model.load()
-                self.ready = not self._stopping
-                self._on_change()
-                self._work()
-        except BaseException as error:
-            self.failure = error
-        self.stop(at_once=True)
-        self.finished = True
-        self._on_change()
-        if isinstance(self.failure, DeviceLostError):
-            # PyCUDA would abort the process, before the last replies are out, if this thread ended with its context.
-            threading.Event().wait()
+    def refuse(self, model: ServedModel) -> None:
+        """Those of its requests that are not in the middle of a step."""
+        with self._lock:
+            jobs = self._schedule.remove(lambda job: job.model is model)
+        _refuse((job, _shutting_down()) for job in jobs)
 
-    def _work(self) -> None:
-        while job := self._next(wait=True):
-            while job:
-                job = self._stay_with(job)
+    def leave(self, model: ServedModel) -> None:
+        with self._lock:
+            self._calls.pop(model, None)
+            self._retiring.discard(model)
+            if self.running and self.running[0].model is model:
+                self.running = None
+        self.refuse(model)
 
-    def _stay_with(self, job: Job) -> Job | None:
-        """Until it is done or another's turn has come. Returns that other."""
-        with self._working(), job.metered():
-            while (outcome := job.advance()) is None:
-                with self._changed:
-                    self._schedule.put_back(job.last_step_s, *job.next_step)
-                if self._stopping:
-                    self.stop()
-                if (following := self._next(wait=False)) is not job:
-                    return following
-        with self._changed:
-            self._schedule.finish(job.last_step_s, time.perf_counter())
-        job.end(outcome)
-        if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
-            raise DeviceLostError(str(outcome))
-        return self._next(wait=False)
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        """It ends before the reply goes out, so that whoever has the answer never finds the daemon busy with it."""
-        self.busy = True
-        try:
-            yield
-        finally:
-            self.busy = False
-
-    def _next(self, *, wait: bool) -> Job | None:
-        """With `wait`, None means that it is time to stop."""
+    def next_for(self, model: ServedModel, *, wait: bool) -> Job | None:
+        """The job whose step it may now do. With `wait`, None means that it has retired and has none left."""
         while True:
-            with self._changed:
-                job, dropped = self._schedule.take(time.perf_counter())
-                is_over = job is not None or self._stopping or not wait
+            with self._lock:
+                dropped = self._hand_on()
+                job = self.running[0] if self.running and self.running[0].model is model else None
+                has_work = job is not None or any(other.model is model for other in self._schedule)
+                is_over = job is not None or not wait or (model in self._retiring and not has_work)
                 if not is_over and not dropped:
-                    self._changed.wait(_BLOCKED_POLL_S if len(self._schedule) else None)
+                    self._calls[model].wait(_BLOCKED_POLL_S if has_work else None)
             _refuse(dropped)
             if is_over:
                 return job
 
+    def end_step(self, job: Job, *, is_last: bool) -> None:
+        with self._lock:
+            if is_last:
+                self._schedule.finish(job.last_step_s, time.perf_counter())
+            else:
+                self._schedule.put_back(job.last_step_s, *job.next_step)
+            self.running = None
 
-class Workers:
-    """Devices do not wait for each other."""
+    def _hand_on(self) -> Dropped[Job]:
+        if self.running is not None:
+            return []
+        job, dropped = self._schedule.take(now_s := time.perf_counter())
+        if job is not None:
+            self.running = job, now_s
+            self._calls[job.model].notify()
+        return dropped
 
-    def __init__(self, models: Sequence[ServedModel], placement: Placement, on_change: Callable[[], None]) -> None:
-        self._by_device = {
-            device: Worker([model for model in models if model.device_id == device], placement.using(device), on_change)
-            for device in placement.device_ids
-        }
-        self._all = self._by_device.values()
+
+class Worker:
+    def __init__(
+        self, model: ServedModel, turns: Turns, device: AbstractContextManager[object], on_end: Callable[[], None]
+    ) -> None:
+        self.model, self.turns, self._device, self._on_end = model, turns, device, on_end
+        self.failure: BaseException | None = None
+        self.finished = threading.Event()
+        self._settled = threading.Event()
+        self._has_started = self._is_stopping = False
 
     @property
-    def ready(self) -> bool:
-        return all(worker.ready for worker in self._all)
+    def is_running(self) -> bool:
+        return self._has_started and not self.finished.is_set()
 
-    @property
-    def busy(self) -> bool:
-        return any(worker.busy for worker in self._all)
+    def load(self) -> None:
+        """Returns when the model is verified and takes requests. Raises if it is not."""
+        self.turns.join(self.model)
+        self._has_started = True
+        threading.Thread(target=self._run, name="taktd-worker", daemon=True).start()
+        self._settled.wait()
+        if self.failure is not None:
+            raise self.failure
 
-    @property
-    def waiting(self) -> int:
-        return sum(worker.waiting for worker in self._all)
-
-    @property
-    def finished(self) -> bool:
-        return all(worker.finished for worker in self._all)
-
-    @property
-    def failure(self) -> BaseException | None:
-        return next((worker.failure for worker in self._all if worker.finished and worker.failure), None)
-
-    def start(self) -> None:
-        # One at a time, since a build takes all the memory that it can get and its log would be mixed with another's.
-        loading = threading.Lock()
-        for worker in self._all:
-            worker.start(loading)
-
-    def submit(self, job: Job) -> None:
-        self._by_device[job.model.device_id].submit(job)
+    def retire(self) -> None:
+        self.turns.retire(self.model)
 
     def stop(self) -> None:
-        for worker in self._all:
-            worker.stop()
+        """Also refuses what it has accepted."""
+        self._is_stopping = True
+        self.retire()
+        self.turns.refuse(self.model)
+
+    def _run(self) -> None:
+        try:
+            with self._device:
+                self.model.load()
+                self._settled.set()
+                while job := self.turns.next_for(self.model, wait=True):
+                    self._stay_with(job)
+                    del job  # Or an idle daemon would keep the last observation.
+        except BaseException as error:
+            self.failure = error
+        self.turns.leave(self.model)
+        self.finished.set()
+        self._settled.set()
+        self._on_end()
+        if isinstance(self.failure, DeviceLostError):
+            # PyCUDA would abort the process, before the last replies are out, if this thread ended with its context.
+            threading.Event().wait()
+
+    def _stay_with(self, job: Job) -> None:
+        """Until it is done or another's turn has come."""
+        with job.metered():
+            while (outcome := job.advance()) is None:
+                self.turns.end_step(job, is_last=False)
+                if self._is_stopping:
+                    self.turns.refuse(self.model)
+                if self.turns.next_for(self.model, wait=False) is not job:
+                    return
+        # Before the reply, so that whoever has the answer never finds the daemon busy with it.
+        self.turns.end_step(job, is_last=True)
+        job.end(outcome)
+        if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
+            raise DeviceLostError(str(outcome))
 
 
 def _refuse(dropped: Iterable[tuple[Job, TaktdError]]) -> None:

@@ -1,1 +1,1 @@
-"""The systemd unit, shipped as package data."""
+"""The systemd unit, its user and a commented configuration, shipped as package data."""

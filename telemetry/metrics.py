@@ -10,11 +10,19 @@ from prometheus_client.registry import Collector
 
 _Sample = tuple[str, dict[str, str], float | None]
 
+_SILENCE_S = 5.0
+
 DESCRIPTIONS = {
     "taktd_status": "1 for the daemon's present status.",
     "taktd_uptime_seconds": "Since the daemon started.",
     "taktd_waiting_requests": "Requests in the queue.",
     "taktd_resident_bytes": "The daemon's resident memory.",
+    "taktd_clients": "Connections that use the models.",
+    "taktd_insecure": "1 for an address that other machines reach without authentication.",
+    "taktd_refusals_total": "Clients that were turned away or cut off.",
+    "taktd_reloads_total": "Reloads, by their result.",
+    "taktd_recording": "1 while the flight recorder can write.",
+    "taktd_recorder_requests_total": "Requests that were recorded, and that were missed.",
     "taktd_model_info": "What each model runs on.",
     "taktd_chunks_total": "Requests answered.",
     "taktd_errors_total": "Requests refused, dropped or failed.",
@@ -55,6 +63,10 @@ def serving_metrics(host: str, port: int, report: Callable[[], dict[str, Any]]) 
     registry = CollectorRegistry()
     registry.register(HealthCollector(report))
     server, _ = start_http_server(port, host, registry)
+    # Or each connection that never speaks would keep a thread and a descriptor for ever.
+    handler: Any = server.RequestHandlerClass
+    server.RequestHandlerClass = type("Handler", (handler,), {"timeout": _SILENCE_S})
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]
     try:
         yield server.server_port
     finally:
@@ -68,6 +80,7 @@ def _samples(report: dict[str, Any]) -> Iterator[_Sample]:
     yield "taktd_uptime_seconds", {}, report["uptime_s"]
     yield "taktd_waiting_requests", {}, report["waiting"]
     yield "taktd_resident_bytes", {}, report["memory"]["resident_bytes"]
+    yield from _service_samples(report)
     for model in report["models"]:
         yield from _model_samples(model)
     for robot in report["robots"]:
@@ -76,6 +89,21 @@ def _samples(report: dict[str, Any]) -> Iterator[_Sample]:
         yield "taktd_robot_margin_seconds", name, _seconds(robot["margin_ms"])
         yield "taktd_robot_starved_ticks_total", name, robot["starved_ticks"]
     yield from _energy_samples(report["energy"])
+
+
+def _service_samples(report: dict[str, Any]) -> Iterator[_Sample]:
+    for listener in report["listeners"]:
+        address = {"endpoint": listener["endpoint"]}
+        yield "taktd_clients", address, listener["clients"]
+        yield "taktd_insecure", address, float(listener["access"] == "insecure")
+        for reason, count in listener["refusals"].items():
+            yield "taktd_refusals_total", address | {"reason": reason}, count
+    for result in ("succeeded", "failed"):
+        yield "taktd_reloads_total", {"result": result}, report["reload"][result]
+    if recorder := report["recorder"]:
+        yield "taktd_recording", {}, float(recorder["recording"])
+        for fate in ("recorded", "missed"):
+            yield "taktd_recorder_requests_total", {"fate": fate}, recorder[fate]
 
 
 def _model_samples(model: dict[str, Any]) -> Iterator[_Sample]:

@@ -16,7 +16,7 @@ os.environ["XDG_STATE_HOME"] = os.devnull
 # Tests that want a GPU, or its double, ask for it.
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-pytest.register_assert_rewrite("support", "gpu_support")
+pytest.register_assert_rewrite("support", "gpu_support", "service_support")
 
 import doubles  # noqa: E402
 from doubles.gpu import GPU  # noqa: E402
@@ -26,6 +26,7 @@ from support import copy_checkpoint, edited_json, lerobot_case, make_bundle  # n
 from taktd.robots import Client  # noqa: E402
 from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator  # noqa: E402
 from taktd.runtime.launch import launch_daemon  # noqa: E402
+from tools.echo_policy import echo_policy  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -78,6 +79,12 @@ def model_bundle(tmp_path_factory):
         return make_model_bundle(tmp_path_factory.mktemp(f"{name}-{precision}") / "bundle", name, precision)
 
     return made
+
+
+@pytest.fixture(scope="session")
+def echo(tmp_path_factory):
+    """The echo policy with that offset, made when first asked for."""
+    return functools.cache(lambda offset: echo_policy(tmp_path_factory.mktemp("echo") / "echo", offset))
 
 
 @pytest.fixture(scope="session")

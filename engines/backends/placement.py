@@ -1,7 +1,7 @@
 """Which backend runs each bundle, and why. What needs the onnx package is imported late, to spare a CPU's start."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,43 +47,41 @@ class Choice:
 
 
 class Placement:
-    """Chooses when it is made. Enter it, or each device through `using`, in the thread that will run the models."""
+    """Chooses when it is made. Enter it, or each choice through `using`, in the thread that will run the models.
+
+    Each bundle has a backend of its own, so that it can be unloaded alone.
+    """
 
     def __init__(self, bundles: Sequence[Bundle], wishes: Wishes, devices: Sequence[str | None] | None = None) -> None:
         """`devices` has "cpu", "gpu0", "gpu1"… or None for each bundle."""
         if wishes.emulate and wishes.backend in GPU_BACKENDS:
             raise BackendError(f"--emulate runs on the CPU. Leave out either that or --backend {wishes.backend}.")
         self._wishes = wishes
-        self._opened: dict[tuple[str, int], Backend | BackendError] = {}
+        self._unusable: dict[tuple[str, int], BackendError] = {}
         self.choices = [self._choose(*pair) for pair in zip(bundles, devices or [None] * len(bundles), strict=True)]
 
     def __enter__(self) -> "Placement":
         with ExitStack() as entered:
-            for device_id in self.device_ids:
-                entered.enter_context(self.using(device_id))
+            for choice in self.choices:
+                entered.enter_context(self.using(choice))
             self._entered = entered.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._entered.close()
 
-    @property
-    def device_ids(self) -> list[str]:
-        return sorted({choice.backend.device_id for choice in self.choices})
-
     @contextmanager
-    def using(self, device_id: str) -> Iterator[None]:
-        """Around the life of one device's models."""
-        with ExitStack() as closing:
-            for backend in dict.fromkeys(choice.backend for choice in self.choices):
-                if backend.device_id == device_id:
-                    closing.callback(backend.close)
-            if device_id != "cpu":
+    def using(self, choice: Choice) -> Iterator[None]:
+        """Around the life of one model. Load them in order: the first on a GPU checks that the rest will fit too."""
+        device_id = choice.backend.device_id
+        with closing(choice.backend):
+            first = next(index for index, other in enumerate(self.choices) if other.backend.device_id == device_id)
+            if device_id != "cpu" and self.choices[first] is choice:
                 from taktd.engines.backends.gpu.memory import check_memory
 
                 # A Jetson's GPU shares its memory with the CPU's models.
-                near = (choice for choice in self.choices if choice.backend.device_id in (device_id, "cpu"))
-                check_memory([(choice.bundle, choice.backend) for choice in near])
+                near = (other for other in self.choices[first:] if other.backend.device_id in (device_id, "cpu"))
+                check_memory([(other.bundle, other.backend) for other in near])
             yield
 
     def _choose(self, bundle: Bundle, device: str | None) -> Choice:
@@ -141,11 +139,11 @@ class Placement:
 
     def _open(self, name: str, index: int) -> Backend | BackendError:
         wishes = self._wishes
-        if (name, index) not in self._opened:
+        if (name, index) not in self._unusable:
             try:
-                self._opened[name, index] = select_backend(
+                return select_backend(
                     name, cuda_graphs=wishes.cuda_graphs, must_keep_plans=wishes.must_keep_plans, gpu_index=index
                 )
             except BackendError as error:
-                self._opened[name, index] = error
-        return self._opened[name, index]
+                self._unusable[name, index] = error
+        return self._unusable[name, index]

@@ -1,4 +1,4 @@
-"""Cases for segmenters and world models: from .npz files, from photographs, or made up."""
+"""Cases for segmenters and world models: from .npz files, photographs or recordings, or made up."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +11,9 @@ from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.bundle.background_spec import BackgroundSpec, SegmentationSpec, Vector, WorldSpec
 from taktd.engines.bundle.policy_spec import ImageSize
 from taktd.engines.errors import CaseError
+from taktd.engines.recording.reader import Recorded
 from taktd.engines.segmentation.segmenter import FRAME
-from taktd.engines.verify.cases import case_files, digest_of, read_arrays
+from taktd.engines.verify.cases import CaseSource, case_sources, digest_of, read_arrays
 from taktd.engines.verify.synthetic import tabletop
 
 ANSWERS = ("masks", "scores", "latents", "future", "rewards", "values", "pixels")
@@ -32,13 +33,15 @@ class Sample:
         return digest_of(self.inputs)
 
 
-def sample_files(folder: Path) -> list[Path]:
-    return case_files(folder, (".npz", *_PICTURES))
+def sample_files(folder: Path) -> Sequence[CaseSource]:
+    return case_sources(folder, (".npz", *_PICTURES))
 
 
-def read_sample(spec: BackgroundSpec, path: Path) -> Sample:
+def read_sample(spec: BackgroundSpec, path: CaseSource) -> Sample:
     """Prompts or actions that the file lacks are drawn. A policy's case will do, if it has the inputs."""
-    if path.suffix.lower() in _PICTURES:
+    if isinstance(path, Recorded):
+        arrays = {name: value for name, value in path.load().observation.items() if not isinstance(value, str)}
+    elif path.suffix.lower() in _PICTURES:
         arrays = {FRAME if isinstance(spec, SegmentationSpec) else spec.input_names[0]: _read_picture(path)}
     else:
         arrays = read_arrays(path)

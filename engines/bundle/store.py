@@ -89,7 +89,7 @@ class MappedFiles:
         for path, mark in self._marks.items():
             # A file that was deleted or renamed over lives on unchanged for as long as it is mapped.
             if (now := _mark(path)) and mark and now[0] == mark[0] and now != mark:
-                raise InferenceError(f"{path} was written over while it was being served. Restart the daemon.")
+                raise InferenceError(f"{path} was written over while it was being served. Reload the daemon.")
 
 
 def _mark(path: Path) -> tuple[int, int, int] | None:

@@ -57,6 +57,9 @@ class Policy:
     ) -> "Policy":
         return cls(spec, backend.runner(spec, stages, folder, progress), folder, encoder)
 
+    def draw_noise(self) -> Floats:
+        return draw_noise(self.spec, self._rng)
+
     def predict(
         self,
         raw: RawObservation,
@@ -78,7 +81,7 @@ class Policy:
         inputs = Inputs(
             cameras=[camera_tensors(view, spec.images.size, self._wanted) for view in observation.views],
             shared=shared_tensors(spec, ids, state, len(observation.views), self._wanted),
-            noise=draw_noise(spec, self._rng) if noise is None else check_numbers("noise", noise, spec.noise_shape),
+            noise=self.draw_noise() if noise is None else check_numbers("noise", noise, spec.noise_shape),
             guidance=None if prefix is None else Guidance(prefix, spec),
         )
         if self._encoder is not None:

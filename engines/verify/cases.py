@@ -1,7 +1,6 @@
-"""Cases: an observation and its noise in an .npz file, with the right answer if one is known."""
+"""Cases: an observation and its noise in an .npz file or a recording, with the right answer if one is known."""
 
 import hashlib
-import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -14,9 +13,14 @@ from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import AnswerSource, StoredCase
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError
+from taktd.engines.policy.guidance import Prefix
+from taktd.engines.recording.fitting import fitted_to
+from taktd.engines.recording.reader import Recorded, natural_order, read_recording, recording_files
 
 MAX_CASE_BYTES = 512 * 2**20
 RESERVED_KEYS = ("noise", "action", "value_cache")
+
+CaseSource = Path | Recorded
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Case:
     noise: Array | None
     actions: Array | None = None
     latents: Array | None = None
+    prefix: Prefix | None = None
+    """Only a recording has one, and only while its own actions are the answer."""
 
     @property
     def is_answered(self) -> bool:
@@ -45,15 +51,26 @@ def digest_of(values: Mapping[str, Array | str]) -> str:
     return digest.hexdigest()[:16]
 
 
+def case_sources(source: Path, suffixes: Sequence[str] = (".npz",)) -> Sequence[CaseSource]:
+    """A folder's cases, a recording's requests, or both."""
+    if not recording_files(source)[0]:
+        return case_files(source, suffixes)
+    return [*(_files_in(source, suffixes) if source.is_dir() else ()), *read_recording(source)]
+
+
 def case_files(folder: Path, suffixes: Sequence[str] = (".npz",)) -> list[Path]:
     """The folder's files in natural order, without the hidden companions that macOS leaves."""
     if not folder.is_dir():
-        raise CaseError(f"{folder} is not a folder; give a folder of {' or '.join(suffixes)} cases")
-    paths = [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
-    if not paths:
+        raise CaseError(f"{folder} is not a folder; give a folder of {' or '.join(suffixes)} cases, or a recording")
+    if not (paths := _files_in(folder, suffixes)):
         hint = f" Did you mean {folder / 'cases'}?" if (folder / "cases").is_dir() else ""
         raise CaseError(f"{folder} holds no {' or '.join(suffixes)} cases.{hint}")
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+    return paths
+
+
+def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    paths = (path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith("."))
+    return sorted(paths, key=natural_order)
 
 
 def read_case(path: Path) -> Case:
@@ -65,12 +82,26 @@ def read_case(path: Path) -> Case:
     return Case(str(path), {key: _text_or_array(value) for key, value in arrays.items()}, noise, actions, latents)
 
 
-def read_case_for(spec: PolicySpec, path: Path) -> Case:
-    """A model that takes no noise has answers without any."""
-    case = read_case(path)
+def read_case_for(spec: PolicySpec, source: CaseSource) -> Case:
+    """A model that takes no noise has answers without any. A recording's actions are not taken for answers."""
+    if isinstance(source, Recorded):
+        fitted = fitted_to(spec, source)
+        return Case(str(source), fitted.observation, fitted.noise)
+    case = read_case(source)
     if case.noise is None and spec.solver.noise_law == "none":
         return replace(case, noise=np.zeros(spec.noise_shape, np.float32))
     return case
+
+
+def recorded_case(spec: PolicySpec, recorded: Recorded) -> Case:
+    """With the recorded actions as its answer. Those of a quantized model would prove nothing."""
+    fitted = fitted_to(spec, recorded)
+    if fitted.request.precision != "fp32":
+        raise CaseError(
+            f"{recorded} was answered in {fitted.request.precision}, which is no reference. Give a float32 bundle "
+            "with --reference, or see how far the two differ with `taktd replay`."
+        )
+    return Case(str(recorded), fitted.observation, fitted.noise, fitted.actions, prefix=fitted.prefix)
 
 
 def write_case(path: Path, case: Case) -> None:

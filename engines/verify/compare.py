@@ -74,7 +74,7 @@ def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibra
         if case.actions is None or case.noise is None:
             lacking = "action" if case.actions is None else "noise"
             raise CaseError(f"{case.name} holds no {lacking!r}. Give a float32 bundle to answer it with --reference.")
-        prediction = _predict(policy, case)
+        prediction = predict_case(policy, case)
         errors.append(difference(case.name, "action", prediction.actions, case.actions))
         in_sigma = errors[-1] / sigma
         drift = _drift(case, prediction)
@@ -93,19 +93,24 @@ def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibra
         for what, found, limit, unit in checks
         if found is not None and not found <= limit
     ]
-    names = action.names or [f"joint {index}" for index in range(action.size)]
-    joints = [
-        JointError(name, float(unit), _peak(column), _rms(column), _peak(column / unit), _rms(column / unit))
-        for name, unit, column in zip(names, sigma, error.T, strict=True)
-    ]
+    joints = joint_errors(action, error)
     return Report(not failures, failures, max_sigma, rms_sigma, worst_drift, sigma_from, joints, results)
+
+
+def joint_errors(action: Action, error: Array) -> list[JointError]:
+    """`error` is (rows, joints)."""
+    names = action.names or [f"joint {index}" for index in range(action.size)]
+    return [
+        JointError(name, float(unit), _peak(column), _rms(column), _peak(column / unit), _rms(column / unit))
+        for name, unit, column in zip(names, joint_sigma(action)[0], error.T, strict=True)
+    ]
 
 
 def answered_by(reference: Policy, case: Case) -> Case:
     """The case with the reference's answers in place of any that it had."""
     if case.noise is None:
         case = replace(case, noise=draw_noise(reference.spec, np.random.default_rng(int(case.digest, 16))))
-    prediction = _predict(reference, case)
+    prediction = predict_case(reference, case)
     return replace(case, actions=prediction.actions, latents=prediction.latents)
 
 
@@ -113,7 +118,7 @@ def completed_by(reference: Policy, case: Case) -> Case:
     """The case with the reference's answers where it has none. Without latents, drift would go unchecked."""
     if not case.is_answered:
         return answered_by(reference, case)
-    return case if case.latents is not None else replace(case, latents=_predict(reference, case).latents)
+    return case if case.latents is not None else replace(case, latents=predict_case(reference, case).latents)
 
 
 def joint_sigma(action: Action) -> tuple[Array, str]:
@@ -128,9 +133,9 @@ def joint_sigma(action: Action) -> tuple[Array, str]:
     return np.maximum(np.abs(sigma), floor), origin
 
 
-def _predict(policy: Policy, case: Case) -> Prediction:
+def predict_case(policy: Policy, case: Case) -> Prediction:
     try:
-        return policy.predict(case.observation, case.noise)
+        return policy.predict(case.observation, case.noise, case.prefix)
     except DeviceError:
         raise
     except (InputError, InferenceError) as error:

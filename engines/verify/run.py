@@ -15,7 +15,8 @@ from taktd.engines.bundle.store import Bundle, open_bundle
 from taktd.engines.errors import BundleError, listing
 from taktd.engines.model import BackgroundModel, Model
 from taktd.engines.progress import Progress, announced, quiet
-from taktd.engines.verify.cases import Case, case_files, read_case_for
+from taktd.engines.recording.reader import Recorded
+from taktd.engines.verify.cases import Case, case_sources, read_case_for, recorded_case
 from taktd.engines.verify.compare import Report, completed_by
 
 Result = TypeVar("Result", Report, background.Findings)
@@ -41,7 +42,7 @@ def verify_bundle(
     bundle = open_bundle(folder)
     if encoder and not bundle.policy.encoder:
         raise BundleError(f"--encoder: {folder} reads frames, not a world model's latents. Leave it out.")
-    paths = case_files(cases) if cases else bundle.case_files
+    paths = case_sources(cases) if cases else bundle.case_files
     progress(f"Loading {folder}")
     model, judge = Model.load(bundle, backend, progress, [open_bundle(encoder)] if encoder else ()), None
     if reference:
@@ -51,6 +52,10 @@ def verify_bundle(
 
     def answered_cases() -> Iterator[Case]:
         for index, path in enumerate(announced(paths, "Verifying", progress)):
+            if isinstance(path, Recorded) and not judge:
+                sources.add("recording")
+                yield recorded_case(bundle.policy, path)
+                continue
             case = read_case_for(bundle.policy, path)
             if case.is_answered:
                 sources.add("cases" if cases else bundle.manifest.cases[index].answers_from)

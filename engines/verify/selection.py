@@ -1,6 +1,7 @@
 """Which cases a conversion calibrates on, and which it stores in the bundle."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -10,7 +11,7 @@ from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError, InputError
 from taktd.engines.policy.instruction import InstructionEncoder
 from taktd.engines.policy.observation import check_numbers, check_observation
-from taktd.engines.verify.cases import Case, case_files, read_case_for
+from taktd.engines.verify.cases import Case, CaseSource, case_sources, read_case_for
 from taktd.engines.verify.synthetic import synthetic_cases
 
 STORED_CASES = 3
@@ -45,23 +46,24 @@ def select_cases(
     """Reads and checks the user's files before any slow work. `folder` holds the tokenizer."""
     instructions = InstructionEncoder(spec.instruction, folder)
 
-    def read(paths: list[Path]) -> list[Case]:
+    def read(paths: Sequence[CaseSource]) -> list[Case]:
         return [_checked(read_case_for(spec, path), spec, instructions) for path in paths]
 
     def synthetic(count: int, seed: int) -> list[Case]:
         return list(itertools.islice(synthetic_cases(spec, instructions, seed), count))
 
-    given = read(case_files(cases)[:STORED_CASES]) if cases else []
+    offered = case_sources(cases) if cases else []
+    given = read(offered[:STORED_CASES])
     answered = [case for case in given if case.is_answered]
     unanswered = [case for case in given if not case.is_answered]
     notes: list[str] = []
     pool: list[Case] = []
-    if cases and (count := len(case_files(cases))) > len(given):
+    if (count := len(offered)) > len(given):
         notes.append(f"Checked and stored {len(given)} of the {count} cases. `taktd verify --cases` checks them all.")
     if calibration and not calibrates:
         notes.append("--calibration was not used: fp32 needs none.")
     elif calibration:
-        paths = case_files(calibration)
+        paths = case_sources(calibration)
         pool, spare = held_out(read(spread_over(paths)), given)
         unanswered += spare
         notes.append(f"Calibrated on {len(pool)} of the {len(paths)} cases given.")
@@ -78,7 +80,7 @@ def select_cases(
     return Selection(answered, unanswered, pool, record if calibrates else None, notes)
 
 
-def spread_over(paths: list[Path]) -> list[Path]:
+def spread_over(paths: Sequence[CaseSource]) -> list[CaseSource]:
     count = min(len(paths), MAX_CALIBRATION_CASES)
     return [paths[index * len(paths) // count] for index in range(count)]
 

@@ -83,7 +83,7 @@ class Controller:
             raise failure("invalid_argument", f"on_surprise: expected 'replan' or 'hold', got {shown(on_surprise)}")
         if world is None and (on_surprise == "hold" or surprise_threshold is not None):
             raise failure("invalid_argument", "nothing can surprise without a world model. Name one with world=.")
-        settings = Settings(mode_named(mode), horizon, max_hold_s, auto_resume=auto_resume, timeout_s=client.timeout_s)
+        settings = Settings(mode_named(mode), horizon, max_hold_s, auto_resume, client.timeout_s, client.failover_s)
         robot = _robot_limits(limits, joints)
         self._given_facts = policy_hz, action_space
         description = client.describe_model(model)

@@ -32,7 +32,7 @@ class Arrival:
 class Link:
     def __init__(self, client: Client, model: str | None, latency_s: float) -> None:
         # A handshake is a few trips over the network, and each is shorter than a request.
-        self._contact_s = min(_CONTACT_S + 4 * latency_s, client.timeout_s)
+        self._contact_s = min(_CONTACT_S + 4 * latency_s + client.failover_s * len(client.endpoints), client.timeout_s)
         self._client, self._model = client, model
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._arrivals: deque[Arrival] = deque()

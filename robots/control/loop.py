@@ -37,6 +37,8 @@ class Settings:
     max_hold_s: float = 1.0
     auto_resume: bool = False
     timeout_s: float = 10.0
+    failover_s: float = 0.0
+    """How long the client may take to give up a silent daemon. Chunks are asked for that much earlier."""
 
 
 @dataclass(frozen=True)
@@ -224,7 +226,7 @@ class ControlLoop:
             return True
         if asks != "ahead":
             return asks == "always" or not len(self._plan)
-        lead_s = self.latency.seconds + max(self.latency.seconds, _SPARE_S)
+        lead_s = self.latency.seconds + max(self.latency.seconds, _SPARE_S) + self.settings.failover_s
         horizon_is_over = self._plan.played - self._played_at_origin >= binding.ticks_of_rows(self.horizon_rows)
         return horizon_is_over or len(self._plan) <= binding.ticks_of_seconds(lead_s)
 

@@ -23,7 +23,10 @@ from taktd.runtime.cli import (
     eval,
     health,
     inspect,
+    keygen,
+    replay,
     serve,
+    service,
     verify,
 )
 from taktd.runtime.cli.output import print_error
@@ -41,7 +44,9 @@ for _command in (
     doctor.doctor,
     inspect.inspect,
     verify.verify,
+    replay.replay,
     bench.bench,
+    keygen.keygen,
 ):
     app.command()(_command)
 app.command("eval")(eval.evaluate)
@@ -49,6 +54,10 @@ _energy = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Power, 
 for _subcommand in (energy.now, energy.report, calibrate.meter, calibrate.calibrate):
     _energy.command()(_subcommand)
 app.add_typer(_energy, name="energy")
+_service = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run the daemon under systemd.")
+_service.command()(service.install)
+_service.command()(service.uninstall)
+app.add_typer(_service, name="service")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """taktd bench"""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,14 @@ from taktd.robots import Client
 from taktd.robots.wire import DEFAULT_ENDPOINT
 from taktd.runtime import bench as measurement
 from taktd.runtime.cli.energy import provenance
-from taktd.runtime.cli.options import BackendName, BackendOption, SysfsOption, ThreadsOption
+from taktd.runtime.cli.options import (
+    BackendName,
+    BackendOption,
+    ClientKeyOption,
+    ServerKeyOption,
+    SysfsOption,
+    ThreadsOption,
+)
 from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table, progress
 from taktd.runtime.launch import launch_daemon
 
@@ -24,6 +32,8 @@ def bench(
     endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help=f"The running daemon. Default: {DEFAULT_ENDPOINT}.")
     ] = None,
+    client_key: ClientKeyOption = None,
+    server_key: ServerKeyOption = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")] = None,
     requests: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many requests to time.")] = 20,
     warmup: Annotated[int, typer.Option(min=0, max=1000, help="How many to send first, untimed.")] = 1,
@@ -40,7 +50,8 @@ def bench(
         raise typer.BadParameter("a running daemon has its own; give a BUNDLE", param_hint="--backend and --threads")
 
     def measure(address: str) -> dict[str, Any]:
-        with Client(address, _REQUEST_TIMEOUT_S) as client:
+        keys: dict[str, Any] = {} if bundle else {"key": client_key, "server_key": server_key}
+        with Client(address, _REQUEST_TIMEOUT_S, **keys) as client:
             client.health(timeout_s=_CONTACT_TIMEOUT_S)
             announce(f"Timing {requests} requests")
             return measurement.bench(client, model, task, requests, warmup)
@@ -57,7 +68,11 @@ def bench(
             return measure(daemon.endpoint)
 
     with progress() as announce:
-        result = measure(endpoint or DEFAULT_ENDPOINT) if bundle is None else measure_own(bundle)
+        result = (
+            measure(endpoint or os.environ.get("TAKTD_ENDPOINT") or DEFAULT_ENDPOINT)
+            if bundle is None
+            else measure_own(bundle)
+        )
         if bundle is not None and result["cuda_graphs"]:
             # One after the other, since two copies of the model may not fit.
             without_graphs = measure_own(bundle, "--no-cuda-graphs")

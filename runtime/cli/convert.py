@@ -49,7 +49,8 @@ def convert(
     calibration: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Your robot's .npz observations, or pictures for a segmenter. Default: synthetic ones."
+            metavar="DIR",
+            help="A flight recording, .npz observations, or pictures for a segmenter. Default: synthetic.",
         ),
     ] = None,
     cases: Annotated[

@@ -8,7 +8,15 @@ import typer
 
 from taktd.robots import Client
 from taktd.robots.wire import DEFAULT_ENDPOINT
-from taktd.runtime.cli.options import EndpointOption, ProfilesOption, SysfsOption, check_output, check_plot
+from taktd.runtime.cli.options import (
+    ClientKeyOption,
+    EndpointOption,
+    ProfilesOption,
+    ServerKeyOption,
+    SysfsOption,
+    check_output,
+    check_plot,
+)
 from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table
 from taktd.runtime.errors import StartupError
 
@@ -53,6 +61,8 @@ def now(
 
 def report(
     endpoint: EndpointOption = DEFAULT_ENDPOINT,
+    client_key: ClientKeyOption = None,
+    server_key: ServerKeyOption = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the table as CSV.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw it: .png, .svg or .pdf.")] = None,
     as_json: JsonFlag = False,
@@ -64,7 +74,7 @@ def report(
         check_output(csv, "--csv")
     if plot:
         check_plot(plot)
-    with Client(endpoint, _TIMEOUT_S) as client:
+    with Client(endpoint, _TIMEOUT_S, key=client_key, server_key=server_key) as client:
         energy = client.energy()
     if as_json:
         print_json(energy)

@@ -11,23 +11,27 @@ from rich.console import Console
 from taktd.robots import Client, TaktdError
 from taktd.robots.wire import DEFAULT_ENDPOINT
 from taktd.runtime.cli.energy import print_power, provenance
-from taktd.runtime.cli.options import EndpointOption
-from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table, single_line
+from taktd.runtime.cli.options import ClientKeyOption, EndpointOption, ServerKeyOption
+from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table
+from taktd.runtime.text import single_line
 
 # With the command's own start-up, the verdict comes within two seconds.
 _TIMEOUT_S = 1.0
 _WATCH_PERIOD_S = 1.0
 _ROBOTS_SHOWN, _RECENT_S = 6, 5
+_ACCESS = {"local": "this machine only", "curve": "allowed keys only", "insecure": "INSECURE, open to all"}
 _EXIT_CODES = {"ok": 0, "starting": 1, "degraded": 1, "down": 2}
 
 
 def health(
     endpoint: EndpointOption = DEFAULT_ENDPOINT,
+    client_key: ClientKeyOption = None,
+    server_key: ServerKeyOption = None,
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until interrupted.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Ask a daemon how it is. Exits with 0 (ok), 1 (starting or degraded) or 2 (down)."""
-    with Client(endpoint, _TIMEOUT_S) as client:
+    with Client(endpoint, _TIMEOUT_S, key=client_key, server_key=server_key) as client:
         while True:
             report = {"endpoint": endpoint} | _ask(client)
             if as_json:
@@ -75,6 +79,8 @@ def _print_report(report: dict[str, Any]) -> None:
         if len(robots) > _ROBOTS_SHOWN:
             print_line(f"and {len(robots) - _ROBOTS_SHOWN} more; --json lists them all")
     print_line()
+    for line in _service_lines(report):
+        print_line(line)
     print_power(report["energy"])
     for ledger in report["energy"]["ledgers"][:1]:
         print_line(f"Joules are above the idle {figure(ledger['idle_w'], '.1f')} W ({provenance(ledger)}).")
@@ -83,6 +89,20 @@ def _print_report(report: dict[str, Any]) -> None:
     for label, texts in (("Degraded", report["causes"]), ("Warning", report["warnings"])):
         for text in texts:
             print_line(f"{label}: {single_line(text)}")
+
+
+def _service_lines(report: dict[str, Any]) -> Iterator[str]:
+    for listener in report["listeners"]:
+        refusals = "".join(f"; refused as {reason} ({count})" for reason, count in listener["refusals"].items())
+        yield f"{listener['endpoint']}: {_ACCESS[listener['access']]}; clients: {listener['clients']}{refusals}"
+    reload = report["reload"]
+    if reload["under_way"] or reload["succeeded"] or reload["failed"]:
+        yield (
+            f"Reloads: {reload['succeeded']} done, {reload['failed']} failed" + ", one under way" * reload["under_way"]
+        )
+    if recorder := report["recorder"]:
+        size = f"{megabytes(recorder['size_bytes'])} of {megabytes(recorder['limit_bytes'])}"
+        yield f"Recorder: {recorder['recorded']} requests, {recorder['missed']} missed; {size} in {recorder['folder']}"
 
 
 def _model_row(model: dict[str, Any]) -> list[str]:

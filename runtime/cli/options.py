@@ -46,7 +46,17 @@ PoliciesOption = Annotated[
     ),
 ]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. Default: one per core.")]
-EndpointOption = Annotated[str, typer.Option(metavar="URL", help="The daemon's address.")]
+EncoderOption = Annotated[
+    Path | None, typer.Option(metavar="BUNDLE", help="The world model whose latents this policy reads.")
+]
+EndpointOption = Annotated[str, typer.Option(metavar="URL", envvar="TAKTD_ENDPOINT", help="The daemon's address.")]
+ClientKeyOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", envvar="TAKTD_CLIENT_KEY", help="Your .key_secret, for a daemon that has keys."),
+]
+ServerKeyOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", envvar="TAKTD_SERVER_KEY", help="That daemon's .key.")
+]
 SysfsOption = Annotated[Path, typer.Option(metavar="DIR", callback=_sysfs_folder, help="What stands for /sys.")]
 ProfilesOption = Annotated[
     list[Path] | None,

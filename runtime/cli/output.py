@@ -12,18 +12,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from taktd.runtime.supervision.logs import goes_to_journal
+from taktd.runtime.text import printable, single_line
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 _UNLIMITED_WIDTH = 10_000
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
-
-
-def single_line(text: str) -> str:
-    """For a client's text, which must not pass for a line of taktd's own."""
-    return text.replace("\n", "\\n")
 
 
 def print_line(text: str = "") -> None:
@@ -31,7 +25,8 @@ def print_line(text: str = "") -> None:
 
 
 def print_error(text: str) -> None:
-    print(f"error: {printable(text)}", file=sys.stderr)
+    priority = "<3>" if goes_to_journal() else ""
+    print(priority + f"error: {printable(text)}".replace("\n", f"\n{priority}"), file=sys.stderr)
 
 
 def print_json(document: object, *, one_line: bool = False) -> None:

@@ -1,25 +1,15 @@
 """taktd serve"""
 
-import logging
 import os
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from taktd.engines.builtin import SERVED_BY_DEFAULT
-from taktd.robots.wire import DEFAULT_ENDPOINT
-from taktd.runtime.cli.options import (
-    BackendName,
-    BackendOption,
-    EmulateFlag,
-    ProfilesOption,
-    SysfsOption,
-    ThreadsOption,
-)
-from taktd.runtime.errors import StartupError
+from taktd.runtime.cli.output import print_line, print_table
+
+if TYPE_CHECKING:
+    from taktd.runtime.config.sources import Sources
 
 
 def serve(
@@ -29,72 +19,98 @@ def serve(
             metavar="[[NAME=]BUNDLE]...", help="NAME defaults to the folder's. Default: the built-in models."
         ),
     ] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A TOML file of models and their devices.")
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings and models.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Check and show the settings, and serve nothing.")] = False,
+    bind: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL", help="Where to listen: tcp:// or ipc://. Repeatable. Default: loopback, port 5555."
+        ),
     ] = None,
-    bind: Annotated[str, typer.Option(metavar="URL", help="Where to listen: tcp:// or ipc://.")] = DEFAULT_ENDPOINT,
-    backend: BackendOption = BackendName.auto,
-    threads: ThreadsOption = None,
-    emulate: EmulateFlag = False,
-    cuda_graphs: Annotated[bool, typer.Option(help="On a GPU, replay each request as a CUDA graph.")] = True,
-    metrics: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")] = None,
-    telemetry: Annotated[bool, typer.Option(help="Read the power and temperature sensors.")] = True,
-    sysfs_root: SysfsOption = Path("/sys"),
-    energy_profile: ProfilesOption = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The daemon's .key_secret. Then tcp:// needs CURVE.")
+    ] = None,
+    allowed_clients: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A client's .key file, or a folder of them. Repeatable.")
+    ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Allow an address that other machines reach, with no authentication.")
-    ] = False,
+        bool | None, typer.Option(help="Allow an address that other machines reach, with no authentication.")
+    ] = None,
+    max_clients: Annotated[str | None, typer.Option(metavar="N", help="At each address. Default: 64.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="NAME", help="auto (the best that works), cpu, cuda or tensorrt.")
+    ] = None,
+    threads: Annotated[str | None, typer.Option(metavar="N", help="CPU threads. Default: one per core.")] = None,
+    emulate: Annotated[
+        bool | None, typer.Option(help="Imitate the GPU's variant on the CPU, to judge its accuracy.")
+    ] = None,
+    cuda_graphs: Annotated[
+        bool | None, typer.Option(help="On a GPU, replay each request as a CUDA graph. Default: on.")
+    ] = None,
+    metrics: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")] = None,
+    telemetry: Annotated[bool | None, typer.Option(help="Read the power and temperature sensors. Default: on.")] = None,
+    sysfs_root: Annotated[str | None, typer.Option(metavar="DIR", help="What stands for /sys.")] = None,
+    energy_profile: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="From `taktd energy calibrate`. Repeatable. Default: those that it stored."),
+    ] = None,
+    record: Annotated[str | None, typer.Option(metavar="DIR", help="Keep a flight recording there.")] = None,
+    record_limit_mb: Annotated[str | None, typer.Option(metavar="N", help="Its size. Default: 1000.")] = None,
 ) -> None:
-    """Load and verify bundles, then answer requests until stopped."""
-    from taktd.engines.backends.placement import Placement, Wishes
-    from taktd.engines.bundle.store import open_bundle
-    from taktd.runtime.config import Assignment, read_models
-    from taktd.runtime.endpoint import metrics_address
-    from taktd.runtime.server import Server
-    from taktd.telemetry.bridge.profile import load_profiles
-    from taktd.telemetry.monitor import Monitor
+    """Load and verify bundles, then answer requests until stopped. SIGHUP reloads them.
 
-    address = None if metrics is None else metrics_address(metrics, insecure=insecure)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("taktd").setLevel(logging.INFO)
-    models = read_models(config) if config else {}
-    if not bundles and not models:
-        logging.getLogger("taktd").info("no bundle was given: serving the built-in models, which are for the simulator")
-        bundles = [str(folder) for folder in SERVED_BY_DEFAULT]
-    models |= {name: Assignment(folder) for name, folder in _named_folders(bundles or [], models).items()}
-    wishes, devices = Wishes(backend.value, threads, emulate, cuda_graphs), [model.device for model in models.values()]
-    placement = Placement([open_bundle(model.folder) for model in models.values()], wishes, devices)
-    profiles, warnings = load_profiles(energy_profile or [], sysfs_root)
-    with Monitor(sysfs_root, profiles, enabled=telemetry) as monitor, ExitStack() as stack:
-        server = Server(placement, list(models), monitor, bind, insecure=insecure, warnings=warnings)
-        if address:
-            _serve_metrics(stack, *address, server.health.report)
-        finished = server.run()
+    Each option is also a key of the --config file and a variable: --max-clients is max_clients and TAKTD_MAX_CLIENTS.
+    A flag overrides a variable, which overrides the file.
+    """
+    flags = dict(locals())
+    from taktd.runtime.config.settings import SETTABLE
+    from taktd.runtime.config.sources import Sources
+    from taktd.runtime.daemon import Daemon
+    from taktd.runtime.supervision.logs import start_logging
+    from taktd.runtime.supervision.notify import Notifier
+
+    given = {name: flags[name] for name in SETTABLE if flags[name] not in (None, [])}
+    sources, notifier = Sources(config, dict(os.environ), given, bundles or ()), Notifier(os.environ)
+    if check:
+        _check(sources)
+        return
+    start_logging()
+    try:
+        finished = Daemon(sources, notifier).run()
+    except Exception as error:
+        notifier.send(f"failed: {error}")
+        raise
     if not finished:
         # Python's own shutdown would free the model under the thread that is still running it.
         os._exit(0)
 
 
-def _serve_metrics(stack: ExitStack, host: str, port: int, report: Callable[[], dict[str, Any]]) -> None:
-    from taktd.telemetry.metrics import serving_metrics
+def _check(sources: "Sources") -> None:
+    from taktd.engines.bundle.pairing import encoder_for
+    from taktd.engines.bundle.store import open_bundle
+    from taktd.runtime.config.settings import SETTABLE
+    from taktd.runtime.network.access import Access
 
-    try:
-        port = stack.enter_context(serving_metrics(host, port, report))
-    except OSError as cause:
-        raise StartupError(
-            f"cannot serve metrics on {host}:{port}: {cause.strerror}. Choose another --metrics."
-        ) from cause
-    logging.getLogger("taktd").info("metrics on http://%s:%d/metrics", f"[{host}]" if ":" in host else host, port)
+    settings, places = sources.read()
+    access = Access(settings, places)
+    bundles = {name: open_bundle(model.bundle) for name, model in settings.models_or_built_in.items()}
+    for bundle in bundles.values():
+        encoder_for(bundle, list(bundles.values()))
+        bundle.check_files()
 
+    def shown(value: object) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(str, value))
+        return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
-def _named_folders(arguments: list[str], taken: Collection[str]) -> dict[str, Path]:
-    folders: dict[str, Path] = {}
-    for argument in arguments:
-        name, _, path = argument.partition("=")
-        # Training runs often have folders such as lr=1e-4.
-        if not name or not path or "/" in name or Path(argument).is_dir():
-            name, path = Path(os.path.abspath(argument)).name, argument  # noqa: PTH100  (keeps a symlink's name)
-        if name in folders or name in taken:
-            raise StartupError(f"two models are named {name!r}. Give each a name of its own with NAME=BUNDLE.")
-        folders[name] = Path(path).expanduser()
-    return folders
+    rows = [
+        [name, shown(getattr(settings, name)), places.get(name, "default").removesuffix(f": {name}")]
+        for name in SETTABLE
+    ]
+    rows += [[f"model {name}", str(bundle.folder), ""] for name, bundle in bundles.items()]
+    print_table(["setting", "value", "from"], rows, text_columns=3)
+    if access.key:
+        print_line(f"\nAllowed clients: {', '.join(access.allowed.values())}")
+    for warning in access.warnings:
+        print_line(f"Warning: {warning}")
+    print_line("\nThe settings are valid, and the bundles' files are whole.")

@@ -12,6 +12,7 @@ from taktd.runtime.cli.options import (
     BackendOption,
     BundleArgument,
     EmulateFlag,
+    EncoderOption,
     PoliciesOption,
     ThreadsOption,
 )
@@ -20,7 +21,7 @@ from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, p
 if TYPE_CHECKING:
     from taktd.engines.backends.placement import Choice
     from taktd.engines.background.compare import Findings
-    from taktd.engines.verify.compare import Report
+    from taktd.engines.verify.compare import JointError, Report
 
 _SOURCES = {
     "lerobot": "LeRobot's answers",
@@ -29,6 +30,7 @@ _SOURCES = {
     "given": "the answers that were given",
     "import": "the model's own answers when it was imported",
     "cases": "the answers in the cases",
+    "recording": "the recorded actions",
     "reference": "the reference bundle",
 }
 
@@ -36,14 +38,13 @@ _SOURCES = {
 def verify(
     bundle: BundleArgument,
     cases: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A folder of .npz cases. Default: the bundle's own.")
+        Path | None,
+        typer.Option(metavar="DIR", help="A folder of .npz cases, or a recording. Default: the bundle's own."),
     ] = None,
     reference: Annotated[
         Path | None, typer.Option(metavar="BUNDLE", help="An fp32 bundle that answers the cases that have no answer.")
     ] = None,
-    encoder: Annotated[
-        Path | None, typer.Option(metavar="BUNDLE", help="The world model whose latents this policy reads.")
-    ] = None,
+    encoder: EncoderOption = None,
     policy: PoliciesOption = None,
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
@@ -116,15 +117,7 @@ def _verify_policy(
         context = {"answers_from": result.answers_from, "tolerance": limits.model_dump()}
         print_json(asdict(report) | context | choice.summary)
     else:
-        rows = (
-            [
-                joint.name,
-                *map(figure, (joint.sigma, joint.max_error, joint.rms_error, joint.max_sigma, joint.rms_sigma)),
-            ]
-            for joint in report.joints
-        )
-        print_table(["joint", "σ (units)", "max error (units)", "RMS (units)", "max error (σ)", "RMS (σ)"], rows)
-        print_line(f"\nσ is {report.sigma_from}.")
+        print_joints(report.joints, report.sigma_from, "error")
         print_line(f"Ran as {choice}.")
         print_line(describe_errors(report, result.answers_from))
         if reference and "reference" not in result.answers_from:
@@ -135,6 +128,15 @@ def _verify_policy(
         )
         print_line("Passed." if report.passed else f"FAILED: {'; '.join(report.failures)}.")
     return report.passed
+
+
+def print_joints(joints: "Iterable[JointError]", sigma_from: str, what: str) -> None:
+    rows = (
+        [joint.name, *map(figure, (joint.sigma, joint.max_error, joint.rms_error, joint.max_sigma, joint.rms_sigma))]
+        for joint in joints
+    )
+    print_table(["joint", "σ (units)", f"max {what} (units)", "RMS (units)", f"max {what} (σ)", "RMS (σ)"], rows)
+    print_line(f"\nσ is {sigma_from}.")
 
 
 def name_sources(answers_from: Iterable[str]) -> str:

@@ -125,6 +125,11 @@ def cuDevicePrimaryCtxRelease(dev):
     GPU.calls["release"] += 1
 
 
+@_returns(1)
+def cuThreadExchangeStreamCaptureMode(mode):
+    GPU.keep_captures_local()
+
+
 @_returns(0)
 def cuCtxPushCurrent(ctx):
     GPU.push(ctx[1])

@@ -103,8 +103,6 @@ class Gpu:
         return self._stack.index
 
     def push(self, index=0):
-        if self._pushed and self._owners.get(index, threading.get_ident()) != threading.get_ident():
-            self.misuse("the context is pushed in a second thread")
         self._owners[index], self._pushed, self._stack.index = threading.get_ident(), self._pushed + 1, index
         self._stack.depth = getattr(self._stack, "depth", 0) + 1
 
@@ -113,10 +111,15 @@ class Gpu:
         self._stack.depth, self._pushed = self._stack.depth - 1, self._pushed - 1
 
     def _own_streams(self):
-        return [stream for stream in list(self.streams.values()) if stream.home == self.current]
+        return [stream for stream in list(self.streams.values()) if stream.thread is threading.current_thread()]
+
+    def keep_captures_local(self):
+        """By default, a thread is bound by the captures of all the others."""
+        self._stack.captures_are_local = True
 
     def outside_capture(self, call):
-        if any(stream.captured is not None for stream in self._own_streams()):
+        streams = self._own_streams() if getattr(self._stack, "captures_are_local", False) else self.streams.values()
+        if any(stream.captured is not None for stream in streams):
             self.misuse(f"{call} during a capture")
 
     def free_bytes(self):
@@ -166,6 +169,8 @@ class Gpu:
     def stream(self, handle):
         if int(handle) not in self.streams:
             self.misuse("work on the default stream, or on one that is gone")
+        if self.streams[int(handle)].thread is not threading.current_thread():
+            self.misuse("work on another thread's stream")
         return self.streams[int(handle)]
 
     def new_stream(self, flags):
@@ -182,7 +187,7 @@ class Stream:
 
     def __init__(self):
         self.queue, self.captured, self.spoilt, self.after_false = [], None, False, None
-        self.home = GPU.current
+        self.home, self.thread = GPU.current, threading.current_thread()
 
     def submit(self, kind, work):
         GPU.enter(kind)

@@ -1,5 +1,6 @@
 """A client written from docs/protocol.md alone, with none of taktd's own wire code."""
 
+import json
 import random
 import socket
 from collections import Counter
@@ -10,19 +11,10 @@ import numpy as np
 import pytest
 import zmq
 
+from service_support import TAG, connected, outcome
 from support import STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case, wait_until
 from taktd.robots import Client
 from taktd.runtime.launch import launch_daemon
-
-TAG = b"taktd/1"
-
-
-@contextmanager
-def connected(endpoint, kind=zmq.DEALER):
-    with zmq.Context() as context, context.socket(kind) as peer:
-        peer.linger, peer.rcvtimeo = 0, 30_000
-        peer.connect(endpoint)
-        yield peer
 
 
 def request(change=lambda header, payloads: None, **fields):
@@ -83,8 +75,12 @@ def test_req_and_dealer_sockets_both_work(daemon, kind):
         (lambda: [b"taktd/2", *request()[1:]], "unsupported_version", "taktd/2"),
         (lambda: [TAG], "bad_message", "no further frame"),
         (lambda: [TAG, request()[1][:-5]], "bad_message", "msgpack"),
-        (lambda: [TAG, b"\x91" * 5000 + b"\x00"], "bad_message", "msgpack"),
-        (lambda: [TAG, b"\x81\xa2id" + b"\x91" * 1000 + b"\x00"], "bad_message", "'id'"),
+        (lambda: [TAG, b"\x91" * 5000 + b"\x00"], "too_large", "nested at most 16 deep"),
+        (lambda: [TAG, b"\x81\xa2id" + b"\x91" * 16 + b"\x00"], "too_large", "nested at most 16 deep"),
+        (lambda: [TAG, b"\x81\xa2id" + b"\x91" * 15 + b"\x00"], "bad_message", "'id'"),
+        (lambda: request(model=[[0] * 200] * 100), "too_large", "16384 values"),
+        (lambda: request(model=[0] * 500_000), "too_large", "16384 values"),
+        (lambda: request(op="reload"), "bad_message", "got 'reload'"),
     ],
 )
 def test_f21_a_malformed_request_gets_a_typed_error_and_the_next_works(daemon, make, code, phrase):
@@ -134,11 +130,6 @@ def held_in_a_request(daemon):
         yield peer, client
 
 
-def outcome(peer):
-    reply = msgpack.unpackb(peer.recv_multipart()[1])
-    return reply["id"], reply.get("error", {}).get("code", "answered")
-
-
 def test_the_queue_is_bounded_and_shutdown_answers_every_request(slow_bundle):
     frames = request()
     with launch_daemon([str(slow_bundle)]) as daemon, ExitStack() as stack:
@@ -150,7 +141,8 @@ def test_the_queue_is_bounded_and_shutdown_answers_every_request(slow_bundle):
             peer.send_multipart(frames)
         wait_until(lambda: len(poller.poll(0)) >= 3)
         daemon.process.terminate()
-        assert Counter(outcome(peer)[1] for peer in others) == {"shutting_down": 16, "busy": 3}
+        fates = Counter(outcome(peer)[1] for peer in others)
+        assert (fates["busy"], fates["answered"] + fates["shutting_down"]) == (3, 16)
         assert (outcome(first), daemon.process.wait(30)) == ((0, "answered"), 0)
 
 
@@ -171,3 +163,59 @@ def test_f19_of_a_flood_only_the_newest_runs_and_an_urgent_robot_goes_before_it(
     urgent_header, newest_header = (msgpack.unpackb(reply[1]) for reply in (urgent_reply, newest_reply))
     assert (newest_header["id"], newest_reply[2]) == (100, urgent_reply[2])
     assert newest_header["timing"]["queue_ms"] > urgent_header["timing"]["daemon_ms"]
+
+
+_ODD_VALUES = [
+    *(None, True, -1, 0, 2**64 - 1, float("nan"), float("inf"), 1e-300, "", "jpeg", "\0\n", b"\xff", [], [[]], {}),
+    *([0, 0], [1e308, -1e308], {"payload": 0}, {"payload": 0, "encoding": "jpeg"}, msgpack.Timestamp(0), {b"": 1}),
+    {"payload": 2, "dtype": "uint8", "shape": []},
+    {"payload": 2, "dtype": "float64", "shape": [0, 4]},
+    {"payload": 1, "dtype": "float16", "shape": [1, 2, 4]},
+]
+
+
+def _places(node):
+    for key, child in list(node.items() if isinstance(node, dict) else enumerate(node)):
+        yield node, key
+        if isinstance(child, dict | list):
+            yield from _places(child)
+
+
+def test_any_field_of_any_operation_spoilt_gets_one_reply_and_none_is_a_bug(tmp_path):
+    frame, state = (
+        {"dtype": "uint8", "shape": [96, 96, 3], "payload": 0},
+        {"dtype": "float32", "shape": [4], "payload": 1},
+    )
+    rows, latent = {**state, "shape": [1, 4]}, {"dtype": "float32", "shape": [32], "payload": 3}
+    payloads, rng, fates = [bytes(96 * 96 * 3), bytes(16), b"", bytes(128)], random.Random(0), Counter()
+    robot = {"name": "arm", "hz": 30, "margin_ms": 9, "executed": 1, "starved": 0, "episode": 1}
+    with launch_daemon([f"--record={tmp_path}"]) as daemon, connected(daemon.endpoint) as peer:
+        with Client(daemon.endpoint) as client:
+            camera = client.describe_model()["inputs"][0]["name"]
+        seen = {camera: frame, STATE: state, "task": "push"}
+        operations = [
+            {
+                "op": "predict",
+                "observation": seen,
+                "prefix": rows,
+                "delay_rows": 1,
+                "prefix_from": None,
+                "robot": robot,
+            },
+            {"op": "segment", "frame": frame, "prompts": [{"points": [[1, 2]], "box": [0, 0, 9, 9], "label": "a"}]},
+            {"op": "segment", "frame": frame, "candidates": False},
+            {"op": "encode", "observation": seen},
+            {"op": "imagine", "latent": latent, "actions": rows, "frames": True, "latent_space": None},
+            {"op": "decode", "latents": latent},
+        ]
+        for _ in range(1500):
+            header = json.loads(json.dumps({"id": 1, "model": None, "budget_ms": 9e3} | rng.choice(operations)))
+            for parent, key in rng.sample(list(_places(header)), rng.randint(0, 2)):
+                parent[key] = rng.choice(_ODD_VALUES)
+            peer.send_multipart([TAG, msgpack.packb(header), *payloads])
+            fates[outcome(peer)[1]] += 1
+        assert peer.poll(100) == 0
+        with Client(daemon.endpoint) as client:
+            assert client.health()["recorder"]["missed"] == 0
+        assert "unexpected" not in daemon.log.read_text()
+    assert (fates["internal"], fates["answered"] > 100, len(fates) > 5) == (0, True, True)

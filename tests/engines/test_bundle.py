@@ -1,13 +1,18 @@
 """Bundles on disk: damage is named, and writing one never costs the user a file."""
 
 import json
+import random
 import re
+from collections import Counter
 
+import msgpack
 import pytest
 
 import support
 from gpu_support import TOY_OBSERVATION
 from support import DATA, edited_json, load
+from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
+from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.convert import convert
 from taktd.engines.errors import BundleError, CheckpointError
@@ -133,3 +138,35 @@ def test_a_bundle_of_format_version_2_still_gives_its_answers():
     model = load(DATA / "bundle_v2")
     assert model.prove().passed
     assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
+
+
+_ODD_VALUES = [None, True, -1, 0, 2**63, 1e308, 0.5, "", "../x", "\0", "\ud800", [], [[]], [0], [-1, 0], {}, {"": None}]
+
+
+def _places(node):
+    for key, child in list(node.items() if isinstance(node, dict) else enumerate(node[:3])):
+        yield node, key
+        if isinstance(child, dict | list):
+            yield from _places(child)
+
+
+@pytest.mark.parametrize("source", [SIM_POLICY["int8"], SIM_SEGMENTER, SIM_WORLD], ids=lambda path: path.name)
+def test_a_manifest_with_any_field_spoilt_is_read_or_refused_by_name(source, tmp_path):
+    rng, text, fates = random.Random(0), (source / "manifest.json").read_text(), Counter()
+    for _ in range(600):
+        manifest = json.loads(text)
+        for parent, key in rng.sample(list(_places(manifest)), rng.randint(1, 2)):
+            if isinstance(parent, dict) and rng.random() < 0.2:
+                del parent[key]
+            else:
+                parent[key] = rng.choice(_ODD_VALUES)
+        data = bytearray(json.dumps(manifest).encode())
+        if rng.random() < 0.1:
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        (tmp_path / "manifest.json").write_bytes(data)
+        try:
+            msgpack.packb(describe(open_bundle(tmp_path)))  # A client will be sent this.
+            fates["read"] += 1
+        except BundleError as error:
+            fates["refused"] += "manifest.json" in str(error)
+    assert (fates.total(), fates["read"] > 10, fates["refused"] > 300) == (600, True, True)

@@ -62,10 +62,25 @@ def test_any_entry_gives_its_own_bytes_or_a_typed_error(entry, index, payload):
         assert (value.data if isinstance(value, Jpeg) else value.tobytes()) == payload
 
 
-@given(header=st.binary(max_size=40))
-def test_any_bytes_give_a_header_or_a_typed_error(header):
+@given(header=st.binary(max_size=40), is_request=st.booleans())
+def test_any_bytes_give_a_header_or_a_typed_error(header, is_request):
     with suppress(TaktdError):
-        assert isinstance(Message.decode([b"taktd/1", header]).header, dict)
+        assert isinstance(Message.decode([b"taktd/1", header], is_request=is_request).header, dict)
+
+
+@given(value=st.recursive(st.none(), lambda inner: st.lists(inner, max_size=2), max_leaves=9), wraps=st.integers(0, 20))
+def test_a_request_is_refused_exactly_when_it_is_nested_too_deep(value, wraps):
+    def depth(node):
+        return 0 if node is None else 1 + max(map(depth, node), default=0)
+
+    for _ in range(wraps):
+        value = [None, value, []]
+    frames = [b"taktd/1", msgpack.packb({"x": value})]
+    if 1 + depth(value) <= 16:
+        assert Message.decode(frames, is_request=True).header == {"x": value}
+    else:
+        with pytest.raises(TaktdError, match="nested"):
+            Message.decode(frames, is_request=True)
 
 
 def test_a_jpeg_keeps_its_channel_order_and_size():

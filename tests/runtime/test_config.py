@@ -1,34 +1,165 @@
-"""The configuration file, and the devices that it assigns."""
+"""The settings: the file, the environment and flags; what they open to the network; the devices that they assign."""
+
+import inspect
+import re
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from model_support import FRAME, toy_latent, toy_pair
-from support import STATE, TOP, assert_refused, taktd
+from service_support import make_keys
+from support import ROOT, STATE, TOP, assert_refused, taktd
 from taktd.engines.errors import ConfigError
 from taktd.robots import Client
-from taktd.runtime.config import Assignment, read_models
+from taktd.runtime.cli.serve import serve
+from taktd.runtime.config.settings import SETTABLE, Settings
+from taktd.runtime.config.sources import Sources
 from taktd.runtime.launch import launch_daemon
+from taktd.runtime.network.access import Access
 
-TEXT = 'format_version = 1\n[models."bras gauche é"]\nbundle = "arm"\ndevice = "gpu1"\n[models.sam]\nbundle = "/sam"\n'
+TEXT = """format_version = 1
+# threads, at 20 °C
+backend = "cpu"
+bind = [
+    "tcp://127.0.0.1:1",
+]
+threads = 2
+[models."bras gauche é"]
+bundle = "bundles/arm"
+device = "gpu1"
+[models.sam]
+bundle = "/sam"
+device = "cpu"
+"""
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-def test_paths_start_from_the_file_in_any_spelling(tmp_path, encoding, newline):
-    (path := tmp_path / "taktd.toml").write_text(TEXT, encoding, newline=newline)
-    assert read_models(path) == {
-        "bras gauche é": Assignment(tmp_path / "arm", "gpu1"),
-        "sam": Assignment(tmp_path / "/sam"),
+def read(folder, text=TEXT, encoding="utf-8", newline=None, **others):
+    (path := folder / "taktd.toml").write_text(text, encoding, newline=newline)
+    return Sources(path, **others).read()[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_from_windows_says_the_same_and_its_paths_start_from_it(tmp_path, encoding):
+    settings = read(tmp_path, TEXT.replace('"bundles/arm"', "'bundles" + chr(92) + "arm'"), encoding, "\r\n")
+    assert settings == read(tmp_path)
+    assert {name: (model.bundle, model.device) for name, model in settings.models.items()} == {
+        "bras gauche é": (tmp_path / "bundles/arm", "gpu1"),
+        "sam": (Path("/sam"), "cpu"),
     }
+
+
+def test_a_flag_overrides_a_variable_which_overrides_the_file(tmp_path):
+    variables = {"TAKTD_THREADS": "3", "TAKTD_BACKEND": "cuda", "TAKTD_BIND": "ipc://a, ipc://b", "TAKTD_METRICS": ""}
+    variables |= {"TAKTD_TELEMETRY": "off", "TAKTD_PORT": "tcp://10.0.0.1:5555", "TAKTD_RECORD": "here"}
+    settings = read(tmp_path, environment=variables, flags={"threads": "4"}, bundles=["sam=other"])
+    assert (settings.threads, settings.backend, settings.bind) == (4, "cuda", ["ipc://a", "ipc://b"])
+    assert (settings.telemetry, settings.record, settings.max_clients) == (False, Path("here"), 64)
+    assert (settings.models["sam"].bundle, settings.models["sam"].device) == (Path("other"), "cpu")
+    assert Sources(environment={"TAKTD_CONFIG": str(tmp_path / "taktd.toml")}).read()[0].threads == 2
 
 
 @pytest.mark.parametrize(
     ("old", "new", "phrase"),
-    [("gpu1", "cuda:1", "device"), ("device", "devise", "devise"), ("= 1", "= 2", "Upgrade"), ('"arm"', "3", "bundle")],
+    [
+        ("threads =", "thread =", "line 7: thread: unknown key; the nearest is 'threads'"),
+        ("threads =", "Max-Clients =", "the nearest is 'max_clients'"),
+        ('device = "cpu"', 'devise = "cpu"', "line 13: models.sam.devise: unknown key; the nearest is 'device'"),
+        ('device = "cpu"', 'device = "cuda:1"', "line 13: models.sam.device: got 'cuda:1', but .* nearest is 'gpu1'"),
+        ('device = "cpu"', "insecure = true", "line 13: .* move it above the first"),
+        ('backend = "cpu"', 'backend = "TensorRT10"', "line 3: backend: .* the nearest is 'tensorrt'"),
+        ("127.0.0.1:1", "127.0.0.1", "line 4: bind: .* such as tcp://"),
+        ("= 2", "= 0", "line 7: threads: got 0, but expected greater than or equal to 1"),
+        ("= 2", "= true", "line 7: threads: .* expected a number"),
+        ('bundle = "/sam"', "", "line 11: models.sam.bundle: it is missing"),
+        ('"/sam"', "3", "line 12: models.sam.bundle: got 3"),
+        ('"/sam"', '"a' + chr(92) + 'new"', "write / where Windows has"),
+        ('"/sam"', '"C:' + chr(92) + 'sam"', "line 12.* write / where Windows has"),
+        ('backend = "cpu"', "backend = cpu", "line 3.* Text needs quotes"),
+        ("threads = 2", "[server]\nthreads = 2", "line 7: server: .* at the top of the file"),
+        ("format_version = 1", "format_version = 2", "Upgrade"),
+    ],
 )
-def test_mistakes_are_named(tmp_path, old, new, phrase):
-    (path := tmp_path / "taktd.toml").write_text(TEXT.replace(old, new), "utf-8")
+def test_a_mistake_is_named_with_its_place_and_the_nearest_valid_thing(tmp_path, old, new, phrase):
     with pytest.raises(ConfigError, match=phrase):
-        read_models(path)
+        read(tmp_path, TEXT.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("sources", "phrase"),
+    [
+        (Sources(environment={"TAKTD_BACKEN": "cpu"}), "TAKTD_BACKEN: unknown variable; the nearest is TAKTD_BACKEND"),
+        (Sources(environment={"TAKTD_INSECURE": "maybe"}), "TAKTD_INSECURE: got 'maybe', but expected true or false"),
+        (Sources(flags={"max_clients": "many"}), "--max-clients: got 'many'"),
+    ],
+)
+def test_so_is_one_in_a_variable_or_a_flag(sources, phrase):
+    with pytest.raises(ConfigError, match=phrase):
+        sources.read()
+
+
+@given(place=st.integers(0, len(TEXT)), cut=st.integers(0, 9), piece=st.text('[]{}=.,"' + chr(92) + "0a~ ", max_size=4))
+def test_any_edit_gives_settings_or_a_clear_error(tmp_path_factory, place, cut, piece):
+    with suppress(ConfigError):
+        assert isinstance(read(tmp_path_factory.getbasetemp(), TEXT[:place] + piece + TEXT[place + cut :]), Settings)
+
+
+def test_every_setting_is_a_flag_and_is_in_the_shipped_file_and_the_manual(tmp_path):
+    shipped = (ROOT / "systemd/taktd.toml").read_text()
+    assert read(tmp_path, shipped) == Settings()
+    assert read(tmp_path, re.sub(r"(?m)^#(?=[a-z[])", "", shipped)).models["arm"].device == "gpu0"
+    for name in SETTABLE:
+        assert name in inspect.signature(serve).parameters
+        assert f"#{name} = " in shipped
+        assert f"`{name}`" in (ROOT / "docs/serving.md").read_text()
+
+
+def test_check_shows_where_each_setting_is_from_and_a_mistake_comes_before_any_loading(tmp_path, fp32_bundle):
+    (path := tmp_path / "taktd.toml").write_text(f'threads = 2\nmodels.arm.bundle = "{fp32_bundle}"')
+    shown = taktd("serve", "--check", "--config", path, "--no-telemetry").stdout
+    assert re.search(r"threads +2 +.*taktd.toml, line 1", shown)
+    assert re.search(r"telemetry +false +--telemetry", shown)
+    result = taktd("serve", "--config", path, "--backend=cdua")
+    assert_refused(result, "the nearest is 'cuda'")
+    assert "listening" not in result.stderr
+
+
+def access(**flags):
+    """Nothing is bound."""
+    return Access(*Sources(flags=flags).read())
+
+
+@pytest.mark.parametrize("host", ["*", "0.0.0.0", "[::]", "eth0", "192.0.2.7", "127.0.0.1.example"])
+def test_f21_any_address_but_loopback_needs_keys_or_the_insecure_setting(host, tmp_path):
+    make_keys(tmp_path, "daemon", "arm")
+    keys, bind = {"key": tmp_path / "daemon.key_secret", "allowed_clients": tmp_path / "arm.key"}, f"tcp://{host}:5555"
+    with pytest.raises(ConfigError, match=r"--bind: .*taktd keygen.*--insecure"):
+        access(bind=["ipc://socket", bind])
+    assert access(bind=bind, insecure=True).key_for(bind) is None
+    assert access(bind=bind, **keys).key_for(bind).secret
+    with pytest.raises(ConfigError, match="metrics have no authentication"):
+        access(metrics=f"{host}:9464", **keys)
+    assert "open to the network" in access(metrics=f"{host}:9464", insecure=True).warnings[0]
+
+
+def test_keys_that_would_not_guard_are_refused(tmp_path):
+    make_keys(tmp_path, "daemon", "arm")
+    (tmp_path / "none").mkdir()
+    key, allowed = tmp_path / "daemon.key_secret", tmp_path / "arm.key"
+    for flags, phrase in [
+        ({"key": key}, "no client is allowed"),
+        ({"key": key, "allowed_clients": tmp_path / "none"}, "no client is allowed"),
+        ({"allowed_clients": allowed}, "it needs `key` too"),
+        ({"key": tmp_path / "daemon.key", "allowed_clients": allowed}, "is a public key. Give .*daemon.key_secret"),
+        ({"key": key, "allowed_clients": tmp_path / "gone.key"}, "--allowed-clients: .*gone.key is not a key file"),
+        ({"key": key, "allowed_clients": allowed, "bind": "ipc://@open"}, "would bypass the keys"),
+    ]:
+        with pytest.raises(ConfigError, match=phrase):
+            access(**flags)
+    key.chmod(0o644)
+    assert "every user can read" in access(key=key, allowed_clients=allowed).warnings[0]
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "cuda"])

@@ -3,8 +3,8 @@ import socket
 import pytest
 import zmq
 
-from taktd.runtime.endpoint import bind, is_local
 from taktd.runtime.errors import StartupError
+from taktd.runtime.network.endpoint import bind, is_local
 
 
 @pytest.fixture
@@ -18,33 +18,27 @@ def test_loopback_and_ipc_are_local(endpoint):
     assert is_local(endpoint)
 
 
-@pytest.mark.parametrize("host", ["*", "0.0.0.0", "[::]", "eth0", "192.0.2.7", "127.0.0.1.example"])
-def test_f21_any_other_address_is_refused_before_it_is_bound(host):
-    with pytest.raises(StartupError, match="--insecure"):
-        bind(None, f"tcp://{host}:5555", insecure=False)
-
-
 @pytest.mark.parametrize("endpoint", ["5555", "localhost:5555", "tcp://127.0.0.1", "tcp://127.0.0.1:70000", "ipc://"])
 def test_a_malformed_endpoint_gets_an_example(endpoint):
-    with pytest.raises(StartupError, match="such as tcp://"):
+    with pytest.raises(ValueError, match="such as tcp://"):
         is_local(endpoint)
 
 
 def test_a_port_in_use_is_refused(router):
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(StartupError, match="already in use"):
-        bind(router, f"tcp://localhost:{other.getsockname()[1]}", insecure=False)
+        bind(router, f"tcp://localhost:{other.getsockname()[1]}")
 
 
 def test_an_ipc_path_never_replaces_a_file_or_a_live_socket(router, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Socket paths are limited to about 100 characters.
     (tmp_path / "file").write_text("mine")
     with pytest.raises(StartupError, match="not a socket"):
-        bind(router, "ipc://file", insecure=False)
+        bind(router, "ipc://file")
     assert (tmp_path / "file").read_text() == "mine"
 
     with socket.socket(socket.AF_UNIX) as other:
         other.bind("socket")
         other.listen()
         with pytest.raises(StartupError, match="already in use"):
-            bind(router, "ipc://socket", insecure=False)
-    assert bind(router, "ipc://socket", insecure=False) == "ipc://socket"
+            bind(router, "ipc://socket")
+    assert bind(router, "ipc://socket") == "ipc://socket"

@@ -60,4 +60,4 @@ def test_every_request_leaves_exactly_once_and_none_runs_after_its_budget(events
         left += [name for name, _ in dropped] + [taken] * (taken is not None)
         assert len(schedule) <= MAX_WAITING
         assert taken is None or 1e3 * (now_s - sent[taken].received_s) <= sent[taken].budget_ms
-    assert sorted(left + schedule.clear()) == list(sent)
+    assert sorted(left + schedule.remove(lambda _: True)) == list(sent)

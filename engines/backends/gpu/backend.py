@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from taktd.engines.backends.base import Backend
-from taktd.engines.backends.gpu.capture import GraphUse
+from taktd.engines.backends.gpu.capture import GraphUse, ignore_other_threads_captures
 from taktd.engines.backends.gpu.device import Device
 from taktd.engines.backends.gpu.driver import CudaCallError, Gpu
 from taktd.engines.backends.gpu.engine import Engine
@@ -43,6 +43,7 @@ class GpuBackend(Backend):
     def device(self) -> Device:
         if self._device is None:
             try:
+                ignore_other_threads_captures()
                 self._device = self._open_device()
             except CudaCallError as cause:
                 raise BackendError(f"cannot open {self.gpu.name}: {cause}. `taktd doctor` may say why.") from cause

@@ -52,3 +52,10 @@ def abandon_capture(stream_handle: int) -> None:
     status, graph = cuda.cuStreamEndCapture(cuda.CUstream(stream_handle))
     if not int(status):
         checked(cuda.cuGraphDestroy(graph), "cuGraphDestroy")
+
+
+def ignore_other_threads_captures() -> None:
+    """ONNX Runtime captures in a mode that would fail this thread's calls, while a reload runs beside it."""
+    cuda = bindings()
+    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    checked(cuda.cuThreadExchangeStreamCaptureMode(mode), "cuThreadExchangeStreamCaptureMode")

@@ -1,0 +1,1 @@
+"""Flight recordings: their format, and reading them. docs/recording.md is the specification."""

@@ -1,0 +1,135 @@
+"""A recording's JSON messages. Foxglove's schemas allow no null and no list of lists, so these have neither."""
+
+import base64
+from typing import Any, Final
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from taktd.engines.arrays import Array, Floats
+
+FORMAT_VERSION: Final = 1
+METADATA_NAME = "taktd"
+SUFFIX = ".mcap"
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Packed(Part):
+    """An array's own bytes, little-endian."""
+
+    dtype: str
+    shape: list[int]
+    base64: str
+
+    @classmethod
+    def of(cls, array: Array) -> "Packed":
+        data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).tobytes()
+        return cls(dtype=array.dtype.name, shape=list(array.shape), base64=base64.b64encode(data).decode())
+
+    def array(self) -> Array:
+        dtype = np.dtype(self.dtype).newbyteorder("<")
+        return np.frombuffer(base64.b64decode(self.base64), dtype).reshape(self.shape)
+
+
+class Input(Part):
+    """One entry of the observation, under the name that the robot sent. It has one of the three, or was too large."""
+
+    name: str
+    text: str | None = None
+    array: Packed | None = None
+    topic: str | None = None
+    """Where the image with this message's sequence number is."""
+
+
+class Row(Part):
+    joints: list[float]
+
+
+class Stage(Part):
+    name: str
+    ms: float
+
+
+class Timing(Part):
+    daemon_ms: float
+    queue_ms: float
+    decode_ms: float
+    engine_ms: float
+    stages: list[Stage]
+
+
+class Failure(Part):
+    code: str
+    message: str
+
+
+class Robot(Part):
+    name: str
+    hz: float | None = None
+    margin_ms: float | None = None
+    executed: int = 0
+    starved: int = 0
+    episode: int | None = None
+
+
+class Request(Part):
+    model: str
+    fingerprint: str
+    backend: str
+    precision: str
+    emulated: bool
+    client: str
+    robot: Robot | None = None
+    observation: list[Input] = []
+    state_name: str | None = None
+    state: list[float] | None = None
+    """For plots: it is in the observation too."""
+    state_joints: list[str] | None = None
+    action_joints: list[str] | None = None
+    noise_law: str | None = None
+    noise: Packed | None = None
+    prefix: list[Row] | None = None
+    delay_rows: int | None = None
+    actions: list[Row] | None = None
+    timing: Timing | None = None
+    error: Failure | None = None
+
+
+class Domain(Part):
+    name: str
+    watts: float
+
+
+class Power(Part):
+    total_w: float | None = None
+    boundary: str | None = None
+    origin: str | None = None
+    reason: str | None = None
+    """Why there is no total."""
+    domains: list[Domain] = []
+    throttling: list[str] | None = None
+
+
+def rows_of(matrix: Array) -> list[Row]:
+    return [Row(joints=row) for row in matrix.tolist()]
+
+
+def matrix_of(rows: list[Row]) -> Floats:
+    """Exact: a float32 survives the way through JSON's doubles."""
+    return np.array([row.joints for row in rows], np.float32)
+
+
+def json_schema(message: type[Part]) -> dict[str, Any]:
+    whole = message.model_json_schema()
+
+    def plain(schema: dict[str, Any]) -> dict[str, Any]:
+        schema = schema.get("anyOf", [schema])[0]
+        schema = whole["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+        if schema["type"] == "object":
+            return {"type": "object", "properties": {name: plain(part) for name, part in schema["properties"].items()}}
+        return {"type": schema["type"]} | ({"items": plain(schema["items"])} if "items" in schema else {})
+
+    return plain(whole)

@@ -1,0 +1,67 @@
+"""Says what is wrong with a setting, where it stands, and what was probably meant."""
+
+import difflib
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from pydantic_core import ErrorDetails
+
+from taktd.engines.documents import tomllib
+from taktd.robots.wire import shown
+from taktd.runtime.config.settings import SETTABLE, Assignment, Settings
+
+_MAX_LINES_TRIED = 50
+
+
+def nearest(word: str, choices: Collection[str]) -> str:
+    word = word[:100].lower().replace("-", "_")
+    return max(choices, key=lambda choice: (word in choice, difflib.SequenceMatcher(None, word, choice).ratio()))
+
+
+def explain(problem: ErrorDetails) -> str:
+    keys, came, context = problem["loc"], problem["input"], problem.get("ctx", {})
+    if problem["type"] == "extra_forbidden":
+        if len(keys) > 1 and keys[-1] in SETTABLE:
+            return "this is not a model's setting; move it above the first [models.NAME] line"
+        if len(keys) == 1 and isinstance(came, dict) and came and came.keys() <= set(SETTABLE):
+            return "there is no such table; put its keys at the top of the file"
+        known = (Assignment if len(keys) > 1 else Settings).model_fields
+        return f"unknown key; the nearest is {nearest(str(keys[-1]), known)!r}"
+    if problem["type"] == "missing":
+        return 'it is missing; add a line such as bundle = "my-policy"'
+    if problem["type"] in ("model_type", "dict_type"):
+        return 'expected a table such as [models.arm], with bundle = "my-policy" below it'
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if problem["type"].startswith("bool_"):
+        reason = "expected true or false"
+    elif choices := re.findall(r"'(\w+)'", str(context.get("expected", ""))):
+        reason += f"; the nearest is {nearest(str(came), choices)!r}"
+    return f"got {shown(came)}, but {reason}"
+
+
+def line_of(text: str, keys: Sequence[str | int]) -> int | None:
+    """The parser keeps no positions. This is the last line that names the key while the text above it lacks it."""
+    names, lines = [key for key in keys if isinstance(key, str)], text.split("\n")
+    found = None
+    if not _has(text, names):
+        return None
+    for index in [index for index, line in enumerate(lines) if names and names[-1] in line][:_MAX_LINES_TRIED]:
+        if (is_above := _has("\n".join(lines[:index]), names)) is None:
+            continue
+        if is_above:
+            break
+        if not lines[index].lstrip().startswith("#"):
+            found = index + 1
+    return found
+
+
+def _has(text: str, names: Sequence[str]) -> bool | None:
+    """None if the text ends in the middle of a value."""
+    try:
+        value: Any = tomllib.loads(text)
+    except ValueError:
+        return None
+    for name in names:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value is not None

@@ -1,0 +1,1 @@
+"""The flight recorder, which writes what engines/recording reads."""

@@ -1,0 +1,129 @@
+"""From a finished request to a recording's messages. All of it happens in the recorder's thread."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from foxglove_schemas_protobuf.CompressedImage_pb2 import CompressedImage
+from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
+
+from taktd.engines.arrays import Floats
+from taktd.engines.errors import InputError
+from taktd.engines.policy.frames import as_frame
+from taktd.engines.policy.observation import check_numbers
+from taktd.engines.recording import messages
+from taktd.robots.errors import TaktdError
+from taktd.robots.wire import Jpeg, Message, Value
+from taktd.runtime.requests import Predict, Request
+
+# For all that is not a camera of the model: a client could send any amount of it.
+_INLINE_BYTES = 2**16
+_MAX_NAME_CHARS = 256
+_OVERHEAD_BYTES = 2**14
+
+Image = RawImage | CompressedImage
+
+
+@dataclass(frozen=True)
+class Entry:
+    description: dict[str, Any]
+    request: Request
+    received_s: float
+    """On the perf_counter clock."""
+    outcome: Message | TaktdError
+
+    @property
+    def size_bytes(self) -> int:
+        """About what it holds in memory."""
+        texts = (len(text) for pair in self.request.observation.items() for text in pair if isinstance(text, str))
+        return _OVERHEAD_BYTES + self.request.size_bytes + sum(texts)
+
+    def as_messages(self) -> dict[str, Image | messages.Request]:
+        """By topic, with the images first."""
+        description, task, robot = self.description, self.request.task, self.request.robot
+        assert isinstance(task, Predict)
+        images, inputs = self._observation()
+        state = next(entry for entry in description["inputs"] if entry["type"] == "vector")
+        sent_as = next((name for name in _names(state) if name in self.request.observation), None)
+        pose = _numbers(self.request.observation[sent_as], 1) if sent_as else None
+        prefix, noise = _numbers(task.prefix and task.prefix.actions, 2), _numbers(task.noise, 2)
+        request = messages.Request(
+            model=description["name"],
+            **{key: description[key] for key in ("fingerprint", "backend", "precision", "emulated")},
+            client=self.request.peer,
+            robot=messages.Robot(**vars(robot)) if robot else None,
+            observation=inputs,
+            state_name=sent_as,
+            state=None if pose is None else pose.tolist(),
+            state_joints=state["joints"],
+            action_joints=description["outputs"][0]["joints"],
+            noise_law=description["noise"]["law"],
+            noise=None if noise is None else messages.Packed.of(noise),
+            prefix=None if prefix is None else messages.rows_of(prefix),
+            delay_rows=task.prefix.delay_rows if task.prefix else None,
+            **self._ending(),
+        )
+        return {**images, f"/{description['name']}/request": request}
+
+    def _observation(self) -> tuple[dict[str, Image], list[messages.Input]]:
+        known = {name: entry for entry in self.description["inputs"] for name in _names(entry)}
+        images, inputs, room_bytes = {}, [], _INLINE_BYTES
+        # What the model reads has the first claim on the room.
+        for name, value in sorted(self.request.observation.items(), key=lambda item: item[0] not in known):
+            fields: dict[str, Any] = {}
+            if name in known and known[name]["type"] == "image" and (image := _image(name, value)) is not None:
+                topic = f"/{self.description['name']}/{'jpeg' if isinstance(value, Jpeg) else 'image'}/{name}"
+                images[topic], fields = image, {"topic": topic}
+            elif isinstance(value, str) and len(value) <= room_bytes:
+                room_bytes, fields = room_bytes - len(value), {"text": value}
+            elif isinstance(value, np.ndarray) and value.nbytes <= room_bytes:
+                room_bytes, fields = room_bytes - value.nbytes, {"array": messages.Packed.of(value)}
+            inputs.append(messages.Input(name=name[:_MAX_NAME_CHARS], **fields))
+        return images, inputs
+
+    def _ending(self) -> dict[str, Any]:
+        if isinstance(outcome := self.outcome, TaktdError):
+            return {"error": messages.Failure(code=outcome.code, message=str(outcome))}
+        actions, timing = outcome.value("actions", _as_decoded(outcome.header["actions"])), outcome.header["timing"]
+        stages = [messages.Stage(name=name, ms=ms) for name, ms in timing["stages_ms"].items()]
+        return {"actions": messages.rows_of(np.asarray(actions)), "timing": messages.Timing(**timing, stages=stages)}
+
+
+def power_message(report: dict[str, Any]) -> messages.Power:
+    widest = report["bridged"] or report["measured"] or {}
+    return messages.Power(
+        total_w=report["total_w"],
+        boundary=widest.get("boundary"),
+        origin=widest.get("origin"),
+        reason=report["reason"],
+        domains=[messages.Domain(**domain) for domain in report["domains"] if domain["watts"] is not None],
+        throttling=report["conditions"]["throttling"],
+    )
+
+
+def _names(entry: dict[str, Any]) -> list[str]:
+    return [entry["name"], *entry["aliases"]]
+
+
+def _as_decoded(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry | {"shape": list(entry["shape"])}
+
+
+def _numbers(value: object, axes: int) -> Floats | None:
+    """As the model took them. None for what it would have refused."""
+    if isinstance(value, np.ndarray) and value.ndim == axes and 0 < value.size <= _INLINE_BYTES:
+        with contextlib.suppress(InputError):
+            return check_numbers("", value, value.shape)
+    return None
+
+
+def _image(name: str, value: Value) -> Image | None:
+    if isinstance(value, Jpeg):
+        return CompressedImage(frame_id=name, format="jpeg", data=bytes(value.data))
+    if isinstance(value, np.ndarray):
+        with contextlib.suppress(InputError):
+            height, width, _ = (frame := as_frame(name, value)).shape
+            layout = {"height": height, "width": width, "step": 3 * width}
+            return RawImage(frame_id=name, encoding="rgb8", data=frame.tobytes(), **layout)
+    return None

@@ -1,0 +1,1 @@
+"""Living under systemd: its notifications, its journal and the unit."""
