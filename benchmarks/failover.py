@@ -66,9 +66,7 @@ def run(bundle: Path, way: str, number: int, latency_ms: float) -> tuple[int, fl
         (striker := threading.Thread(target=strike, args=(daemons, number), daemon=True)).start()
         holding = [controller.step(seen).holding for _ in controller.ticks(_SECONDS)]
         assert not striker.is_alive(), "no daemon was struck"
-        return sum(holding[holding.index(False) :]), max(
-            each.arrived_s - each.sent_s for each in controller.exchanges()
-        )
+        return sum(holding[holding.index(False) :]), max(each.ended_s - each.sent_s for each in controller.exchanges())
 
 
 if __name__ == "__main__":

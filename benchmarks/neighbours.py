@@ -32,12 +32,14 @@ _PERIOD_S = 0.02
 _HEALTH = [TAG, msgpack.packb({"id": 1, "op": "health"})]
 _CONDITIONS = (
     *("alone", "recording", "keys", "reloads"),
-    *("a stalled client", "a flood of health", "a flood of predictions", "a flood of 100,000 frames"),
+    *("a busy process", "a stalled client", "a flood of health", "a flood of predictions", "a flood of 100,000 frames"),
 )
 
 
 def disturb(condition: str, endpoint: str, values: dict, pid: int, link: Path) -> None:
     os.nice(19)  # In life it would be on another machine.
+    while condition == "a busy process":  # What the others cost by sharing the cores, and not the daemon.
+        pass
     if condition == "reloads":
         bundle = link.resolve()
         for turn in itertools.count():

@@ -113,8 +113,9 @@ class Power(Part):
     throttling: list[str] | None = None
 
 
-def rows_of(matrix: Array) -> list[Row]:
-    return [Row(joints=row) for row in matrix.tolist()]
+def rows_of(matrix: Array) -> list[Any]:
+    """As plain data, which pydantic turns into rows several times faster than Python would."""
+    return [{"joints": row} for row in matrix.tolist()]
 
 
 def matrix_of(rows: list[Row]) -> Floats:

@@ -174,10 +174,10 @@ class Listener:
     def _read(self) -> list[zmq.Frame]:
         """ZeroMQ gives no other message until all of this one has been taken."""
         frames = [frame := self.router.recv(zmq.NOBLOCK, copy=False)]
-        while frame.more:
-            frame = self.router.recv(copy=False)
-            if len(frames) < MAX_FRAMES_READ + 2:
-                frames.append(frame)
+        while frame.more and len(frames) < MAX_FRAMES_READ + 2:
+            frames.append(frame := self.router.recv(copy=False))
+        while frame.more and self.router.get(zmq.RCVMORE):
+            self.router.recv()
         return frames
 
     def _peer_of(self, frame: zmq.Frame) -> Peer | None:
