@@ -78,6 +78,7 @@ class Client:
         noise: object = None,
         prefix: object = None,
         delay_rows: int = 0,
+        prefix_from: str | None = None,
         robot: RobotStatus | None = None,
         timeout_s: float | None = None,
     ) -> Chunk:
@@ -86,7 +87,7 @@ class Client:
         Values are arrays (or anything that numpy makes one of), text, or the bytes of a JPEG file.
         `model` may be left out if the daemon serves one policy. Without `noise`, the daemon draws it.
         The chunk continues the rows of `prefix`, of which `delay_rows` will be past when it arrives. It does
-        not if the model has changed since this client's last chunk, which `model_changed` then says.
+        not if another bundle answers than `prefix_from`, a chunk's `fingerprint`, by default that of the last one.
         `robot` is for the daemon's queue, health and energy accounts; a Controller sends it.
         """
         started_s = time.monotonic()
@@ -95,7 +96,9 @@ class Client:
             raise failure("invalid_argument", f"delay_rows: expected an integer from 0 up, got {shown(delay_rows)}")
         if prefix is not None:
             request.header["delay_rows"] = int(delay_rows)
-            request.header["prefix_from"] = self._fingerprints.get(model)
+            if not isinstance(prefix_from, str | None):
+                raise failure("invalid_argument", f"prefix_from: expected a fingerprint, got {shown(prefix_from)}")
+            request.header["prefix_from"] = prefix_from or self._fingerprints.get(model)
         if robot is not None:
             entry = vars(robot) if isinstance(robot, RobotStatus) else robot
             request.header["robot"] = vars(RobotStatus.read(entry, "invalid_argument"))
@@ -105,7 +108,7 @@ class Client:
                 raise ValueError("actions must be a finite matrix")
             changed = self._fingerprints.get(model, origin[2]) != origin[2]
             chunk = Chunk(actions, *origin, tuple(reply.header["warnings"]), changed)
-        self._fingerprints[model] = self._fingerprints[chunk.model] = chunk.fingerprint
+        self._fingerprints[None] = self._fingerprints[chunk.model] = chunk.fingerprint
         if changed:
             _log.warning("the daemon now serves another model as %s", shown(chunk.model))
         if chunk.warnings != self._logged_warnings:
@@ -229,6 +232,7 @@ class Client:
         self._closed = threading.Event()
         self._lane, self._side_lane = (Lane(self._routes, self.failover_s, self._closed) for _ in range(2))
         self._fingerprints: dict[str | None, str] = {}
+        """Of each policy's last chunk. Under None, of the last of all: no name is needed if there is one policy."""
 
     @contextmanager
     def _answer(self, request: Message, started_s: float, timeout_s: float | None) -> Iterator[tuple[Message, _Origin]]:

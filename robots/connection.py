@@ -46,13 +46,14 @@ class Connection:
             self._socket.curve_publickey, self._socket.curve_secretkey = own.public, own.secret
             self._socket.curve_serverkey = daemons.public
         if failover_s:
+            self._socket.reconnect_ivl = -1  # Each attempt would queue an event, which an idle client never reads.
             # ZeroMQ's own thread answers these, also during an inference.
             self._socket.heartbeat_ivl = math.ceil(1e3 * failover_s / 4)
             self._socket.heartbeat_timeout = math.ceil(1e3 * failover_s * 3 / 4)
         self._events = context.socket(zmq.PAIR)
         self._events.linger = self._events.rcvhwm = 0  # A full monitor would block ZeroMQ's I/O thread.
         address = f"inproc://events-{id(self)}-{time.monotonic_ns()}"
-        self._socket.monitor(address, _WATCHED | (zmq.EVENT_CONNECT_RETRIED if failover_s else 0))
+        self._socket.monitor(address, _WATCHED | (zmq.EVENT_CLOSED if failover_s else 0))
         self._events.connect(address)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)

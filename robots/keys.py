@@ -38,6 +38,8 @@ def read_key(file: KeyFile, *, with_secret: bool = False) -> Key:
     if version not in (None, str(FORMAT_VERSION)):
         problem = f"{path} has format version {shown(version)}; this taktd reads {FORMAT_VERSION}. Upgrade taktd."
         raise failure("invalid_argument", problem)
+    if text.count("public-key") > 1:
+        raise failure("invalid_argument", f"{path} holds several keys. Keep each in a file of its own.")
     if public is None or not _is_z85(public):
         raise failure("invalid_argument", f"{path} holds no whole public key. Copy it again, or run `taktd keygen`.")
     if not with_secret:

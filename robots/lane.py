@@ -10,15 +10,30 @@ from typing import Any
 import zmq
 
 from taktd.robots.connection import Connection
-from taktd.robots.errors import TaktdError, UnavailableError, failure
+from taktd.robots.errors import ModelError, TaktdError, failure
 from taktd.robots.routes import Route
 from taktd.robots.wire import Message
 
 _STARTING_POLL_S = 0.1
 _ROUND_PAUSE_S = 0.02
+_MAY_PASS = (
+    "unreachable",
+    "connection_lost",
+    "timeout",
+    "not_ready",
+    "shutting_down",
+    "busy",
+    "device_lost",
+    "wrong_protocol",
+)
+"""The last is also what a frozen daemon looks like at first contact, and a balancer that has no daemon yet."""
 _ANOTHER_MAY_ANSWER = (
-    *("unreachable", "connection_lost", "timeout", "not_ready", "shutting_down", "busy", "device_lost"),
-    *("wrong_protocol", "unsupported_version", "unauthorized"),
+    *_MAY_PASS,
+    "unsupported_version",
+    "unauthorized",
+    "inference_failed",
+    "device_error",
+    "out_of_memory",
 )
 
 
@@ -98,7 +113,9 @@ class Lane:
                     self._move_on()
                 if time.monotonic() >= deadline_s:
                     raise _none_answered(errors)
-            if not any(isinstance(error, UnavailableError) for error in errors.values()):
+            # A model that fails on this request would be kept busy with it, for as long as its spare is away.
+            has_failed = any(isinstance(error, ModelError) and error.code not in _MAY_PASS for error in errors.values())
+            if has_failed or not any(error.code in _MAY_PASS for error in errors.values()):
                 raise _none_answered(errors)
             self._closed.wait(_ROUND_PAUSE_S)
             if time.monotonic() + _ROUND_PAUSE_S >= deadline_s:  # An attempt with no time would hide the causes.

@@ -8,7 +8,7 @@ import signal
 import time
 from contextlib import ExitStack
 
-from taktd.runtime.config.sources import Sources
+from taktd.runtime.config.sources import Sources, check_bundles
 from taktd.runtime.errors import StartupError
 from taktd.runtime.health import Health
 from taktd.runtime.lineup import Lineup
@@ -36,7 +36,8 @@ class Daemon:
         self._sources, self._notifier = sources, notifier
         self._settings, places = sources.read()
         self._access = Access(self._settings, places)
-        self._stop_requested = self._reload_requested = False
+        check_bundles(self._settings, places)
+        self._stop_requested = self._reload_requested = self._keys_requested = False
         self._profiles, self._warnings = load_profiles(self._settings.energy_profile, self._settings.sysfs_root)
 
     def run(self) -> bool:
@@ -76,7 +77,7 @@ class Daemon:
         open_to_all = [listener.endpoint for listener in server.listeners if listener.is_open_to_all]
         warnings = [*self._warnings, *self._access.warnings]
         warnings += [f"{endpoint} is open to the network, without authentication" for endpoint in open_to_all]
-        for warning in warnings:
+        for warning in (*warnings, *self._access.unusable):
             _log.warning("%s", warning)
         health = Health(lineup, monitor, roster, warnings, server.listeners, self._reloader, recorder)
         self._service = Service(lineup, health, monitor, roster, recorder, settings.max_clients)
@@ -96,9 +97,12 @@ class Daemon:
                     owes_ready = False
                     self._supervisor.announce_ready()
                 if self._reload_requested:
-                    self._reload_requested, owes_ready = False, True
+                    self._reload_requested, self._keys_requested, owes_ready = False, False, True
                     self._notifier.send("reloading", RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
                     self._reloader.start()
+            elif self._keys_requested:
+                self._keys_requested = False
+                self._reloader.refresh_keys()
             step = lineup.longest_step()
             self._server.pump(self._service, self._supervisor.tend(time.monotonic(), step[1] if step else 0.0))
 
@@ -124,7 +128,7 @@ class Daemon:
         self._stop_requested = True
 
     def _request_reload(self, *_: object) -> None:
-        self._reload_requested = True
+        self._reload_requested = self._keys_requested = True
 
 
 def _allow_more_descriptors() -> None:

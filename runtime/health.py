@@ -58,6 +58,7 @@ class Health:
         if reload["error"]:
             causes.append(f"the last reload failed, and the old models go on: {reload['error']}")
         warnings = self._warnings + [text for model in served for text in model.warnings()] + energy.pop("warnings")
+        warnings += reload.pop("unusable_keys")
         if reload["needs_restart"]:
             warnings.append(f"a change of {', '.join(reload['needs_restart'])} takes effect only after a restart")
         if recorder and recorder["problem"]:

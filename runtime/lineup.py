@@ -5,10 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from taktd.engines.backends.placement import Placement, Wishes
-from taktd.engines.bundle.store import Bundle, open_bundle
+from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import DeviceLostError
 from taktd.engines.progress import Progress
 from taktd.robots.errors import failure
@@ -129,7 +128,8 @@ class Lineup:
 
     def _workers_for(self, assignments: Mapping[str, Assignment]) -> dict[str, Worker]:
         """Those that would serve the same again are kept."""
-        bundles = {name: _pinned(assignment.bundle) for name, assignment in assignments.items()}
+        # Resolved, so that a link that is turned to another bundle during the loading does not mix the two.
+        bundles = {name: open_bundle(assignment.bundle.resolve()) for name, assignment in assignments.items()}
         others, workers = list(bundles.values()), {}
         for name, worker in self._serving.items():
             is_assigned = name in assignments and assignments[name].device == self._devices[name]
@@ -171,9 +171,3 @@ class Lineup:
             if isinstance(worker.failure, DeviceLostError):
                 self._failure = worker.failure
         self._others = []
-
-
-def _pinned(folder: Path) -> Bundle:
-    """A link that is turned to another bundle during the loading must not mix the two."""
-    open_bundle(folder)  # Its errors name the path that the user gave.
-    return open_bundle(folder.resolve())

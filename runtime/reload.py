@@ -1,5 +1,6 @@
 """What SIGHUP does: read the settings again, and take the clients and the models that they now name."""
 
+import contextlib
 import ctypes
 import gc
 import logging
@@ -11,10 +12,10 @@ from typing import Any
 from taktd.engines.backends.gpu.memory import RESERVE_BYTES
 from taktd.engines.errors import ConfigError, EngineError, OutOfMemoryError
 from taktd.runtime.config.settings import RELOADABLE, Settings
-from taktd.runtime.config.sources import Sources
+from taktd.runtime.config.sources import Sources, check_bundles
 from taktd.runtime.errors import StartupError
 from taktd.runtime.lineup import Lineup
-from taktd.runtime.network.access import Access, read_allowed
+from taktd.runtime.network.access import Access
 from taktd.telemetry.memory import available_bytes
 
 _log = logging.getLogger("taktd")
@@ -28,6 +29,7 @@ class Reloader:
         self._sources, self._settings, self._lineup = sources, settings, lineup
         self._access, self._on_end = access, on_end
         self.under_way = False
+        self._key_paths, self._keys_lock = settings.allowed_clients, threading.Lock()
         self._succeeded = self._failed = 0
         self._error: str | None = None
         self._not_applied: list[str] = []
@@ -36,6 +38,10 @@ class Reloader:
         self.under_way = True
         threading.Thread(target=self._run, name="taktd-reload", daemon=True).start()
 
+    def refresh_keys(self) -> None:
+        """Apart from the models, whose reload may take an hour, or fail."""
+        threading.Thread(target=self._read_keys, name="taktd-keys", daemon=True).start()
+
     def health(self) -> dict[str, Any]:
         return {
             "under_way": self.under_way,
@@ -43,7 +49,18 @@ class Reloader:
             "failed": self._failed,
             "error": self._error,
             "needs_restart": self._not_applied,
+            "unusable_keys": self._access.unusable,
         }
+
+    def _read_keys(self) -> None:
+        with self._keys_lock:
+            with contextlib.suppress(
+                EngineError
+            ):  # The reload reports it. The files that were named before still count.
+                self._key_paths = self._sources.read()[0].allowed_clients
+            self._access.read_allowed(self._key_paths)
+        for problem in self._access.unusable:
+            _log.warning("%s", problem)
 
     def _run(self) -> None:
         began_s, problem = time.monotonic(), None
@@ -68,12 +85,12 @@ class Reloader:
         self._on_end()
 
     def _reload(self) -> list[str]:
+        self._read_keys()
         settings, places = self._sources.read()
+        check_bundles(settings, places)
         self._not_applied = [
             name for name, value in settings if name not in RELOADABLE and value != getattr(self._settings, name)
         ]
-        # First, so that a key is withdrawn even if a bundle then fails.
-        self._access.allowed = read_allowed(settings.allowed_clients, places)
         if self._settings.models and not settings.models:
             raise ConfigError("the configuration names no model. Add a [models.NAME] table.")
         return self._lineup.replace(settings.models_or_built_in, self._check_room)

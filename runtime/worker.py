@@ -42,7 +42,8 @@ class Turns:
             if job.model not in self._calls or job.model in self._retiring:
                 dropped = [(job, _shutting_down())]
             else:
-                dropped = self._schedule.add(job.begin())
+                # Handed on here, so that a worker that never takes its turn counts as hung.
+                dropped = self._schedule.add(job.begin()) + self._hand_on()
                 self._calls[job.model].notify()
         _refuse(dropped)
 

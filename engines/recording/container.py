@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from mcap.opcode import Opcode
+from mcap.reader import SeekingReader
 from mcap.records import Chunk, McapRecord
 from mcap.stream_reader import StreamReader, breakup_chunk
+from mcap.summary import Summary
 
 MAGIC = b"\x89MCAP0\r\n"
 _HEAD = struct.Struct("<BQ")
@@ -30,6 +32,20 @@ def spans(file: BinaryIO) -> Iterator[tuple[int, int]]:
         offset += _HEAD.size + length
 
 
+def ends_after(file: BinaryIO, offset: int) -> bool:
+    """Whether the data section ends there, and not somewhere beyond a length that is damaged."""
+    return os.pread(file.fileno(), _HEAD.size, offset) == ENDING[: _HEAD.size]
+
+
+def summary_of(file: BinaryIO) -> Summary | None:
+    """A closed file repeats its channels there, and says where each chunk is."""
+    try:
+        file.seek(0)
+        return SeekingReader(file, record_size_limit=_MAX_RECORD_BYTES).get_summary()
+    except Exception:  # The library has no one class for a damaged file.
+        return None
+
+
 def is_whole(file: BinaryIO) -> bool:
     size_bytes = os.fstat(file.fileno()).st_size
     return size_bytes > len(ENDING) and os.pread(file.fileno(), len(MAGIC), size_bytes - len(MAGIC)) == MAGIC
@@ -40,7 +56,7 @@ def records_at(file: BinaryIO, span: tuple[int, int]) -> list[McapRecord]:
     offset, size_bytes = span
     if size_bytes > _MAX_RECORD_BYTES:
         raise ValueError(f"a record of {size_bytes} bytes")
-    data = os.pread(file.fileno(), size_bytes, offset)
+    data = os.pread(file.fileno(), size_bytes, offset) if offset < 2**62 else b""
     if data[:1] and data[0] not in _WITH_CONTENT:
         return []
     try:

@@ -3,7 +3,7 @@
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from PIL import Image
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.errors import CaseError, listing
 from taktd.engines.policy.guidance import Prefix
-from taktd.engines.recording.container import MAGIC, records_at, spans
+from taktd.engines.recording.container import MAGIC, ends_after, is_whole, records_at, spans, summary_of
 from taktd.engines.recording.messages import FORMAT_VERSION, METADATA_NAME, SUFFIX, Request, matrix_of
 
 _log = logging.getLogger("taktd")
@@ -49,6 +49,8 @@ class Recorded:
     path: Path
     sequence: int
     model: str
+    fingerprint: str
+    precision: str
     place: _Place
     images: dict[str, _Place]
     """By topic."""
@@ -96,12 +98,12 @@ def recording_files(source: Path) -> tuple[list[Path], str | None]:
     return sorted(files, key=natural_order), model
 
 
-def read_recording(source: Path) -> list[Recorded]:
-    """One policy's answered requests, the oldest first."""
+def read_recording(source: Path, on_damage: Callable[[str], object] = _log.warning) -> list[Recorded]:
+    """One policy's answered requests, the oldest first. `on_damage` is told of each part that is passed over."""
     files, model = recording_files(source)
     if not files:
         raise CaseError(f"{source} is no recording: expected a {SUFFIX} file, or the folder of `taktd serve --record`.")
-    requests = [recorded for path in files for recorded in _requests_in(path)]
+    requests = [recorded for path in files for recorded in _requests_in(path, on_damage)]
     models = list(dict.fromkeys(recorded.model for recorded in requests))
     if not requests:
         raise CaseError(f"{source} holds no request that a policy answered.")
@@ -112,11 +114,11 @@ def read_recording(source: Path) -> list[Recorded]:
     return [recorded for recorded in requests if model in (None, recorded.model)]
 
 
-def _requests_in(path: Path) -> Iterator[Recorded]:
+def _requests_in(path: Path, on_damage: Callable[[str], object]) -> Iterator[Recorded]:
     schemas: dict[int, str] = {}
     channels: dict[int, Channel] = {}
     images: dict[tuple[str, int], _Place] = {}
-    for span, index, record in _records_in(path):
+    for span, index, record in _records_in(path, on_damage):
         if isinstance(record, Metadata) and record.name == METADATA_NAME:
             if (version := record.metadata.get("format_version")) != str(FORMAT_VERSION):
                 raise CaseError(
@@ -135,23 +137,32 @@ def _requests_in(path: Path) -> Iterator[Recorded]:
                 request = Request.model_validate_json(record.data)
                 own = {each.topic: images[each.topic, record.sequence] for each in request.observation if each.topic}
             except (ValueError, KeyError):
-                _log.warning("%s: skipped request %d, which is not whole", path, record.sequence)
+                on_damage(f"{path}: skipped request {record.sequence}, which is not whole")
                 continue
             if request.actions:
-                yield Recorded(path, record.sequence, request.model, place, own)
+                yield Recorded(path, record.sequence, request.model, request.fingerprint, request.precision, place, own)
 
 
-def _records_in(path: Path) -> Iterator[tuple[_Span, int, McapRecord]]:
+def _records_in(path: Path, on_damage: Callable[[str], object]) -> Iterator[tuple[_Span, int, McapRecord]]:
     try:
         with path.open("rb") as file:
             # A loss of power may leave a file that has nothing in it yet.
             if not MAGIC.startswith(file.read(len(MAGIC)).rstrip(b"\0")):
                 raise CaseError(f"{path} is not an MCAP file.")
-            for span in spans(file):
+            found, summary = list(spans(file)), summary_of(file)
+            if summary:
+                yield from (((0, 0), 0, record) for record in (*summary.schemas.values(), *summary.channels.values()))
+            if is_whole(file) and not ends_after(file, end := sum(found[-1]) if found else len(MAGIC)):
+                if summary and summary.chunk_indexes:
+                    indexed = [(chunk.chunk_start_offset, chunk.chunk_length) for chunk in summary.chunk_indexes]
+                    found = [span for span in found if sum(span) <= indexed[0][0]] + indexed
+                else:
+                    on_damage(f"{path}: it is damaged near byte {end}, and nothing after that can be read")
+            for span in found:
                 try:
                     records = records_at(file, span)
                 except ValueError as error:
-                    _log.warning("%s: skipped a damaged part at byte %d: %s", path, span[0], error)
+                    on_damage(f"{path}: skipped a damaged part at byte {span[0]}: {error}")
                     continue
                 yield from ((span, index, record) for index, record in enumerate(records))
     except OSError as cause:

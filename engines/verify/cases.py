@@ -1,6 +1,7 @@
 """Cases: an observation and its noise in an .npz file or a recording, with the right answer if one is known."""
 
 import hashlib
+import logging
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,8 @@ from taktd.engines.errors import CaseError
 from taktd.engines.policy.guidance import Prefix
 from taktd.engines.recording.fitting import fitted_to
 from taktd.engines.recording.reader import Recorded, natural_order, read_recording, recording_files
+
+_log = logging.getLogger("taktd")
 
 MAX_CASE_BYTES = 512 * 2**20
 RESERVED_KEYS = ("noise", "action", "value_cache")
@@ -93,14 +96,28 @@ def read_case_for(spec: PolicySpec, source: CaseSource) -> Case:
     return case
 
 
-def recorded_case(spec: PolicySpec, recorded: Recorded) -> Case:
-    """With the recorded actions as its answer. Those of a quantized model would prove nothing."""
-    fitted = fitted_to(spec, recorded)
-    if fitted.request.precision != "fp32":
+def with_true_answers(sources: Sequence[CaseSource]) -> list[CaseSource]:
+    """Of a recording, only what the last float32 bundle answered: a quantized one's actions would prove nothing."""
+    recorded = [source for source in sources if isinstance(source, Recorded)]
+    judges = [request.fingerprint for request in recorded if request.precision == "fp32"]
+    if recorded and not judges:
         raise CaseError(
-            f"{recorded} was answered in {fitted.request.precision}, which is no reference. Give a float32 bundle "
+            f"{recorded[-1]} was answered in {recorded[-1].precision}, which is no reference. Give a float32 bundle "
             "with --reference, or see how far the two differ with `taktd replay`."
         )
+    kept = [
+        source
+        for source in sources
+        if not isinstance(source, Recorded) or (source.fingerprint, source.precision) == (judges[-1], "fp32")
+    ]
+    if len(kept) < len(sources):
+        _log.warning("left out %d requests that another bundle than %s answered", len(sources) - len(kept), judges[-1])
+    return kept
+
+
+def recorded_case(spec: PolicySpec, recorded: Recorded) -> Case:
+    """With the recorded actions as its answer."""
+    fitted = fitted_to(spec, recorded)
     return Case(str(recorded), fitted.observation, fitted.noise, fitted.actions, prefix=fitted.prefix)
 
 

@@ -16,7 +16,7 @@ from taktd.engines.errors import BundleError, listing
 from taktd.engines.model import BackgroundModel, Model
 from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.recording.reader import Recorded
-from taktd.engines.verify.cases import Case, case_sources, read_case_for, recorded_case
+from taktd.engines.verify.cases import Case, case_sources, read_case_for, recorded_case, with_true_answers
 from taktd.engines.verify.compare import Report, completed_by
 
 Result = TypeVar("Result", Report, background.Findings)
@@ -43,6 +43,7 @@ def verify_bundle(
     if encoder and not bundle.policy.encoder:
         raise BundleError(f"--encoder: {folder} reads frames, not a world model's latents. Leave it out.")
     paths = case_sources(cases) if cases else bundle.case_files
+    paths = paths if reference else with_true_answers(paths)
     progress(f"Loading {folder}")
     model, judge = Model.load(bundle, backend, progress, [open_bundle(encoder)] if encoder else ()), None
     if reference:

@@ -92,7 +92,9 @@ class Controller:
                 "incompatible_model", f"{shown(description['name'])} is a {description['kind']} model, not a policy"
             )
         binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz)
-        watched = None if world is None else WorldFacts.read(client.describe_model(world), binding, surprise_threshold)
+        self._world = None if world is None else (client.describe_model(world), surprise_threshold)
+        watched = self._world and WorldFacts.read(self._world[0], binding, surprise_threshold)
+        self._allow_infeasible = allow_infeasible
         # A URDF's order is an accident of its exporter: the SO-101's begins with the gripper.
         if joints is None and is_urdf_path(limits) and (np.diff(binding.joints.columns) < 0).any():
             order = f"the URDF lists the joints as {binding.joints.limits.listing}, and the policy in another order"
@@ -108,7 +110,7 @@ class Controller:
         self._closed = self._warned_of_haste = False
         self._lock = threading.Lock()
         self._link = Link(client, model, self._loop.latency.seconds)
-        self._lookout = watched and Lookout(client, watched, on_surprise == "hold")
+        self._lookout = Lookout(client, watched, on_surprise == "hold") if watched else None
         self._logged_trouble = False
 
     @property
@@ -223,9 +225,10 @@ class Controller:
     def _take_arrivals(self) -> None:
         for arrival in self._link.arrivals():
             self._loop.receive(arrival.request_id, arrival.outcome, arrival.arrived_s)
-            if arrival.new_model is not None and self.latched:
+            latch = self._loop.holds.latch
+            if arrival.new_model is not None and latch and latch.reason == "model_changed":
                 self._new_model = arrival.new_model
-                if self._loop.settings.auto_resume and not self._loop.holds.is_for_a_person:
+                if self._loop.settings.auto_resume:
                     try:
                         self._resume()
                     except TaktdError as error:
@@ -271,6 +274,12 @@ class Controller:
                 raise failure(
                     "incompatible_model", "the new model controls the joints differently; make a new Controller"
                 )
+            if self._world:
+                WorldFacts.read(self._world[0], new, self._world[1])
+            horizon_rows, latency_s = self._loop.settings.horizon or new.policy.execute_rows, self._loop.latency.seconds
+            verdict = Verdict.judge(new, self._loop.settings.mode, horizon_rows, latency_s)
+            if not (verdict.feasible or self._allow_infeasible):
+                raise failure("infeasible", f"with the new model, {verdict}")
             self._loop.bind(new)
         self._loop.resume()
 

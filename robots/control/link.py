@@ -68,7 +68,12 @@ class Link:
             if not self._client.connected and not self._client.describe(timeout_s=self._contact_s)["ready"]:
                 raise failure("not_ready", "the daemon is still loading and verifying its models")
             outcome = self._client.predict(
-                observation, model=self._model, prefix=request.prefix, delay_rows=request.delay_rows, robot=status
+                observation,
+                model=self._model,
+                prefix=request.prefix,
+                delay_rows=request.delay_rows,
+                prefix_from=fingerprint,
+                robot=status,
             )
             if outcome.fingerprint != fingerprint:
                 new_model = self._client.describe_model(outcome.model)

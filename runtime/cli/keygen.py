@@ -10,7 +10,7 @@ from taktd.runtime.cli.output import print_line
 from taktd.runtime.errors import StartupError
 
 
-def keygen(name: Annotated[Path, typer.Argument(metavar="NAME", help="Such as daemon, or keys/left-arm.")]) -> None:
+def keygen(typed: Annotated[str, typer.Argument(metavar="NAME", help="Such as daemon, or keys/left-arm.")]) -> None:
     """Write a key pair: NAME.key, which goes to the other end, and NAME.key_secret, which stays.
 
     \b
@@ -18,7 +18,8 @@ def keygen(name: Annotated[Path, typer.Argument(metavar="NAME", help="Such as da
       taktd serve BUNDLE --bind tcp://0.0.0.0:5555 --key daemon.key_secret --allowed-clients arm.key
       Client("tcp://HOST:5555", key="arm.key_secret", server_key="daemon.key")
     """
-    if not name.name or name.is_dir():
+    name = Path(typed)
+    if not name.name or typed.endswith("/") or name.is_dir():
         raise typer.BadParameter(f"{name} is a folder; give a name in it, such as {name / 'arm'}", param_hint="NAME")
     try:
         name.parent.mkdir(parents=True, exist_ok=True)

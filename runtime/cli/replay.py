@@ -40,14 +40,15 @@ def replay(
 
     with progress() as announce:
         announce(f"Reading {recording}")
-        requests = read_recording(recording)[-(last or 0) :]
+        damage: list[str] = []
+        requests = read_recording(recording, damage.append)[-(last or 0) :]
         with Placement([open_bundle(bundle)], Wishes(backend.value, threads, emulate)) as placement:
             announce(f"Loading {bundle}")
             choice = placement.choices[0]
             model = Model.load(choice.bundle, choice.backend, announce, [open_bundle(encoder)] if encoder else ())
             result = run(model, announced(requests, "Replaying", announce))
     if as_json:
-        print_json(asdict(result) | choice.summary | {"fingerprint": choice.bundle.fingerprint})
+        print_json(asdict(result) | choice.summary | {"fingerprint": choice.bundle.fingerprint, "damage": damage})
         return
     print_joints(result.joints, result.sigma_from, "difference")
     for origin in result.recorded_with:
@@ -58,6 +59,8 @@ def replay(
         )
     print_line(f"Replayed as {choice}.")
     print_line(f"{result.identical} of {result.requests} chunks are the same, bit for bit.")
+    for problem in damage:
+        print_line(f"Warning: {problem}")
     if result.worst_request:
         print_line(f"The largest difference is {figure(result.action_max_sigma)} σ, in {result.worst_request}.")
     if result.with_other_noise:

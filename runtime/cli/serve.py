@@ -86,14 +86,27 @@ def serve(
 
 
 def _check(sources: "Sources") -> None:
+    from taktd.engines.backends.placement import Placement
     from taktd.engines.bundle.pairing import encoder_for
     from taktd.engines.bundle.store import open_bundle
     from taktd.runtime.config.settings import SETTABLE
+    from taktd.runtime.config.sources import check_bundles
     from taktd.runtime.network.access import Access
+    from taktd.telemetry.bridge.profile import load_profiles
 
     settings, places = sources.read()
     access = Access(settings, places)
-    bundles = {name: open_bundle(model.bundle) for name, model in settings.models_or_built_in.items()}
+    check_bundles(settings, places)
+    load_profiles(settings.energy_profile, settings.sysfs_root)
+    models = settings.models_or_built_in
+    bundles = {name: open_bundle(model.bundle) for name, model in models.items()}
+    choices = Placement(list(bundles.values()), settings.wishes, [model.device for model in models.values()]).choices
+    if settings.record:
+        nearest = next(
+            folder for folder in (settings.record.absolute(), *settings.record.absolute().parents) if folder.exists()
+        )
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            print_line(f"Warning: this user cannot record into {settings.record}.")
     for bundle in bundles.values():
         encoder_for(bundle, list(bundles.values()))
         bundle.check_files()
@@ -107,10 +120,14 @@ def _check(sources: "Sources") -> None:
         [name, shown(getattr(settings, name)), places.get(name, "default").removesuffix(f": {name}")]
         for name in SETTABLE
     ]
-    rows += [[f"model {name}", str(bundle.folder), ""] for name, bundle in bundles.items()]
+    for name, choice in zip(bundles, choices, strict=True):
+        place = places.get(f"models.{name}", "the command line" if settings.models else "default")
+        rows.append(
+            [f"model {name}", f"{choice.bundle.folder} on {choice.backend.device_id}", place.partition(": models")[0]]
+        )
     print_table(["setting", "value", "from"], rows, text_columns=3)
     if access.key:
         print_line(f"\nAllowed clients: {', '.join(access.allowed.values())}")
-    for warning in access.warnings:
+    for warning in (*access.warnings, *access.unusable):
         print_line(f"Warning: {warning}")
     print_line("\nThe settings are valid, and the bundles' files are whole.")

@@ -31,7 +31,8 @@ def install(user: _UserFlag = False, dry_run: _DryRunFlag = False, root: _RootOp
     _take(installation.steps_to_install(), dry_run)
     if not dry_run:
         start = f"{' '.join(installation.systemctl)} enable --now taktd"
-        print_line(f"\nName your models in {installation.config}, then run: {start}")
+        config, there = installation.placed(installation.config), " there" if root else ""
+        print_line(f"\nName your models in {config}, then run{there}: {start}")
         if user:
             print_line("For it to run while nobody is logged in: loginctl enable-linger")
 
@@ -54,6 +55,8 @@ def _take(steps: Iterable[Step], dry_run: bool) -> bool:
                 print_line("".join(f"    {line}".rstrip() + "\n" for line in step.content.splitlines()))
             elif step.do and not dry_run:
                 step.do()
+    except BrokenPipeError:
+        raise
     except OSError as cause:
         hint = " Run it with sudo, or use --user." if isinstance(cause, PermissionError) else ""
         raise StartupError(f"cannot change {cause.filename}: {cause.strerror}.{hint}") from cause

@@ -12,10 +12,13 @@ from taktd.robots.wire import shown
 from taktd.runtime.config.settings import SETTABLE, Assignment, Settings
 
 _MAX_LINES_TRIED = 50
+_MEANT = {"port": "bind", "host": "bind", "address": "bind", "listen": "bind", "gpu": "tensorrt", "path": "bundle"}
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
     word = word[:100].lower().replace("-", "_")
+    if _MEANT.get(word) in choices:
+        return _MEANT[word]
     return max(choices, key=lambda choice: (word in choice, difflib.SequenceMatcher(None, word, choice).ratio()))
 
 
@@ -24,6 +27,8 @@ def explain(problem: ErrorDetails) -> str:
     if problem["type"] == "extra_forbidden":
         if len(keys) > 1 and keys[-1] in SETTABLE:
             return "this is not a model's setting; move it above the first [models.NAME] line"
+        if len(keys) == 1 and keys[0] in Assignment.model_fields:
+            return "this is a model's setting; put it below a line such as [models.arm]"
         if len(keys) == 1 and isinstance(came, dict) and came and came.keys() <= set(SETTABLE):
             return "there is no such table; put its keys at the top of the file"
         known = (Assignment if len(keys) > 1 else Settings).model_fields

@@ -33,6 +33,12 @@ def _sysfs_folder(path: Path) -> Path:
     return path.resolve()
 
 
+def _folder(text: object) -> object:
+    if str(text).lower() in ("true", "on", "yes", "0", "1"):
+        raise ValueError('expected a folder, or "off"')
+    return text
+
+
 def _device(name: str) -> str:
     if not re.fullmatch(r"cpu|gpu(0|[1-9][0-9]?)", name):
         number = re.search(r"[0-9]{1,2}", name)
@@ -65,7 +71,8 @@ _Path = Annotated[Path, BeforeValidator(_path)]
 _Paths = Annotated[list[_Path], BeforeValidator(_list)]
 _Count = Annotated[int, BeforeValidator(_number)]
 _Address = Annotated[str, BeforeValidator(lambda value: str(value)), AfterValidator(_metrics)]
-_EMPTY_IS_NONE = BeforeValidator(lambda value: None if value == "" else value)
+_OFF = ("", "off", "false", "no", "none")
+_OFF_IS_NONE = BeforeValidator(lambda value: None if str(value).lower() in _OFF else value)
 
 
 class Assignment(Section):
@@ -78,7 +85,7 @@ class Settings(Section):
     bind: Annotated[
         list[Annotated[str, AfterValidator(_endpoint)]], Field(min_length=1, max_length=3), BeforeValidator(_list)
     ] = Field(default=[DEFAULT_ENDPOINT])
-    key: Annotated[_Path | None, _EMPTY_IS_NONE] = None
+    key: Annotated[_Path | None, _OFF_IS_NONE] = None
     allowed_clients: _Paths = Field(default=[])
     insecure: bool = False
     max_clients: _Count = Field(default=64, ge=1, le=1024)
@@ -86,11 +93,11 @@ class Settings(Section):
     threads: _Count | None = Field(default=None, ge=1, le=1024)
     emulate: bool = False
     cuda_graphs: bool = True
-    metrics: Annotated[_Address | None, _EMPTY_IS_NONE] = None
+    metrics: Annotated[_Address | None, _OFF_IS_NONE] = None
     telemetry: bool = True
     sysfs_root: Annotated[_Path, AfterValidator(_sysfs_folder)] = Path("/sys")
     energy_profile: _Paths = Field(default=[])
-    record: Annotated[_Path | None, _EMPTY_IS_NONE] = None
+    record: Annotated[Annotated[_Path, BeforeValidator(_folder)] | None, _OFF_IS_NONE] = None
     record_limit_mb: _Count = Field(default=1000, ge=1, le=10_000_000)
     models: dict[Annotated[str, Field(min_length=1)], Assignment] = Field(default={})
 

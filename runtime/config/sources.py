@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from taktd.engines.bundle.store import open_bundle
 from taktd.engines.documents import parse_toml, read_toml_text
-from taktd.engines.errors import ConfigError
+from taktd.engines.errors import BundleError, ConfigError
 from taktd.runtime.config.mistakes import explain, line_of
 from taktd.runtime.config.settings import FORMAT_VERSION, LISTS, SETTABLE, Assignment, Settings
 
@@ -39,8 +40,10 @@ class Sources:
             checked = _checked(document, folder, place)
             values |= {name: getattr(checked, name) for name in checked.model_fields_set}
             places |= {name: place([name]) for name in checked.model_fields_set}
+            places |= {f"models.{name}": place(["models", name, "bundle"]) for name in checked.models}
         models = dict(values.get("models", {}))
         for name, folder in _named_folders(self.bundles).items():
+            places.pop(f"models.{name}", None)
             models[name] = Assignment.model_construct(
                 bundle=folder, device=models[name].device if name in models else None
             )
@@ -59,6 +62,8 @@ class Sources:
     def _variables(self) -> tuple[Mapping[str, object], Path | None, Callable[[_Keys], str]]:
         known = [*VARIABLES, *_OTHER_VARIABLES]
         for variable in self.environment.keys() - known:
+            if variable in ("TAKTD_MODEL", "TAKTD_MODELS", "TAKTD_BUNDLE"):
+                raise ConfigError(f"{variable}: models are named in the configuration file, or as NAME=BUNDLE")
             # Only near misses: Kubernetes, for one, sets variables that begin with a service's name.
             names = [name.removeprefix("TAKTD_") for name in known]
             if variable.startswith("TAKTD_") and (
@@ -70,6 +75,16 @@ class Sources:
         }
         lists = {name: [part.strip() for part in given[name].split(",")] for name in LISTS if name in given}
         return {**given, **lists}, None, lambda keys: f"TAKTD_{str(keys[0]).upper()}"
+
+
+def check_bundles(settings: Settings, places: Mapping[str, str]) -> None:
+    """Their manifests, so that a wrong path is reported with its place."""
+    for name, model in settings.models.items():
+        try:
+            open_bundle(model.bundle)
+        except BundleError as error:
+            place = places.get(f"models.{name}")
+            raise ConfigError(f"{place}: {error}") if place else error from None
 
 
 def _checked(document: Mapping[str, object], folder: Path | None, place: Callable[[_Keys], str]) -> Settings:
@@ -100,5 +115,5 @@ def _named_folders(arguments: Sequence[str]) -> dict[str, Path]:
             name, path = Path(os.path.abspath(argument)).name, argument  # noqa: PTH100  (keeps a symlink's name)
         if name in folders:
             raise ConfigError(f"two models are named {name!r}. Give each a name of its own with NAME=BUNDLE.")
-        folders[name] = Path(path).expanduser()
+        folders[name] = Path(os.path.expanduser(path))  # noqa: PTH111  (it does not raise for an unknown user)
     return folders

@@ -32,14 +32,19 @@ class Access:
         self.allowed: Mapping[str, str] = {}
         """The name of each client's public key. It is replaced whole."""
         self.warnings: list[str] = []
+        self.unusable: list[str] = []
+        """Why some of the allowed clients' files were passed over."""
         if settings.key:
-            self.key = _key(settings.key, places["key"], with_secret=True)
-            self.allowed = read_allowed(settings.allowed_clients, places)
+            try:
+                self.key = read_key(settings.key, with_secret=True)
+            except TaktdError as error:
+                raise ConfigError(f"{places['key']}: {error}") from error
+            self.read_allowed(settings.allowed_clients)
             if not self.allowed:
-                raise ConfigError(
-                    f"{places['key']}: no client is allowed. Make a key for each with `taktd keygen`, and name their "
-                    f"{PUBLIC_SUFFIX} files, or a folder of them, in allowed_clients."
+                fix = (
+                    f"Make a key for each with `taktd keygen`, and name their {PUBLIC_SUFFIX} files in allowed_clients."
                 )
+                raise ConfigError(" ".join([f"{places['key']}: no client is allowed.", *(self.unusable or [fix])]))
             if settings.key.stat().st_mode & stat.S_IROTH:
                 self.warnings.append(f"every user can read the daemon's secret key. Run: chmod o-r {settings.key}")
         elif settings.allowed_clients:
@@ -59,6 +64,22 @@ class Access:
                     "authentication. Add --insecure, or use loopback."
                 )
             self.warnings.append(f"the metrics on {settings.metrics} are open to the network, without authentication")
+
+    def read_allowed(self, paths: Sequence[Path]) -> None:
+        """From key files and folders of them. One that is gone or damaged allows nobody, and holds up no other."""
+        allowed: dict[str, str] = {}
+        unusable: list[str] = []
+        for path in paths:
+            try:
+                files = [file for file in sorted(path.iterdir()) if _is_public_key(file)] if path.is_dir() else [path]
+            except OSError as error:
+                files, unusable = [], [*unusable, f"cannot read {path}: {error.strerror}"]
+            for file in files:
+                try:
+                    allowed[read_key(file).public.decode()] = file.stem
+                except TaktdError as error:
+                    unusable.append(str(error))
+        self.allowed, self.unusable = allowed, [f"allowed_clients: {problem}" for problem in unusable]
 
     def key_for(self, endpoint: str) -> Key | None:
         return self.key if endpoint.startswith("tcp://") else None
@@ -80,22 +101,5 @@ def origin_of(frame: zmq.Frame) -> tuple[int, str]:
     return int(number), public
 
 
-def read_allowed(paths: Sequence[Path], places: Mapping[str, str]) -> dict[str, str]:
-    """From key files and folders of them. A client is named after its file."""
-    allowed, place = {}, places.get("allowed_clients", "allowed_clients")
-    for path in paths:
-        try:
-            files = sorted(path.iterdir()) if path.is_dir() else None
-        except OSError as cause:
-            raise ConfigError(f"{place}: cannot read {path}: {cause.strerror}") from cause
-        for file in [path] if files is None else files:
-            if files is None or (file.suffix.lower() == PUBLIC_SUFFIX and not file.name.startswith(".")):
-                allowed[_key(file, place).public.decode()] = file.stem
-    return allowed
-
-
-def _key(path: Path, place: str, *, with_secret: bool = False) -> Key:
-    try:
-        return read_key(path, with_secret=with_secret)
-    except TaktdError as error:
-        raise ConfigError(f"{place}: {error}") from error
+def _is_public_key(file: Path) -> bool:
+    return file.suffix.lower() == PUBLIC_SUFFIX and not file.name.startswith(".")

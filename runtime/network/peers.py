@@ -17,6 +17,8 @@ MAX_HELD_MESSAGES = 2048
 MAX_HELD_BYTES = MAX_UNREAD_BYTES = MAX_MESSAGE_BYTES
 # A message that is over the limit by less than this still gets its typed error.
 MAX_UNFINISHED_BYTES = 2 * MAX_MESSAGE_BYTES
+# Between two looks. An idle client's heartbeats would add up to the limit in a week.
+_HEARTBEAT_BYTES = 8192
 _SHARE_OF_THREAD = 0.25
 _BURST_S = 0.05
 next_number = itertools.count(1).__next__
@@ -38,7 +40,8 @@ class Peer:
     _held: deque[tuple[Callable[[], None], int]] = field(default_factory=deque)
     _held_bytes: int = 0
     _unread: deque[tuple[Delivery, int]] = field(default_factory=deque)
-    _finished_bytes: int | None = 0
+    _received_bytes: int = 0
+    _unfinished_bytes: int | None = 0
 
     @property
     def due_s(self) -> float:
@@ -47,7 +50,7 @@ class Peer:
 
     def hold(self, handling: Callable[[], None], size_bytes: int, now_s: float) -> bool:
         """Each message passes through here. Returns False if too many are held back already."""
-        self.heard_s, self._finished_bytes = now_s, None
+        self.heard_s, self._unfinished_bytes = now_s, None
         if len(self._held) >= MAX_HELD_MESSAGES or self._held_bytes > MAX_HELD_BYTES:
             return False
         self._held.append((handling, size_bytes))
@@ -79,9 +82,12 @@ class Peer:
 
     def unfinished_bytes(self, received_bytes: int) -> int:
         """What has come since the first look after its last whole message. ZeroMQ holds all of that in memory."""
-        if self._finished_bytes is None:
-            self._finished_bytes = received_bytes
-        return received_bytes - self._finished_bytes
+        new_bytes, self._received_bytes = received_bytes - self._received_bytes, received_bytes
+        if self._unfinished_bytes is None:
+            self._unfinished_bytes = 0
+        elif new_bytes > _HEARTBEAT_BYTES:
+            self._unfinished_bytes += new_bytes
+        return self._unfinished_bytes
 
 
 class Peers:

@@ -130,6 +130,8 @@ class Recorder:
 
     def _write(self, batch: list[Entry]) -> None:
         now_s = time.monotonic()
+        if not batch and not (self._segment and self._segment.path.exists()):
+            return
         segment = self._open_segment() if batch or not self._segment else self._segment
         for entry in batch:
             self._active_s, self._sequence = now_s, self._sequence + 1

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import re
-import shutil
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -64,6 +63,8 @@ class Ring:
         while self._closed and sum(self._closed.values()) + open_bytes > self.limit_bytes:
             (oldest := next(iter(self._closed))).unlink(missing_ok=True)
             del self._closed[oldest]
-        if shutil.disk_usage(self.folder).free < KEPT_FREE_BYTES:
+        assert self._lock is not None
+        disk = os.fstatvfs(self._lock)  # Not by its name, which it may just have lost.
+        if disk.f_bavail * disk.f_frsize < KEPT_FREE_BYTES:
             raise OSError(errno.ENOSPC, f"the disk has less than {KEPT_FREE_BYTES // 10**6} MB free")
         self.size_bytes = sum(self._closed.values()) + open_bytes

@@ -37,13 +37,13 @@ class Installation:
 
     def steps_to_install(self) -> Iterator[Step]:
         for path, text in self._own_files().items():
-            if (there := _text_of(self._placed(path))) == text:
-                yield Step(f"Keep {self._placed(path)}, which is up to date")
+            if (there := _text_of(self.placed(path))) == text:
+                yield Step(f"Keep {self.placed(path)}, which is up to date")
                 continue
             if there is not None:
-                yield _set_aside(self._placed(path))
-            yield _write(self._placed(path), text)
-        if os.path.lexists(config := self._placed(self.config)):
+                yield _set_aside(self.placed(path))
+            yield _write(self.placed(path), text)
+        if os.path.lexists(config := self.placed(self.config)):
             yield Step(f"Keep {config}")
         else:
             yield _write(config, self._config_text())
@@ -55,12 +55,12 @@ class Installation:
             yield _run(*self.systemctl, "daemon-reload")
 
     def steps_to_uninstall(self) -> Iterator[Step]:
-        files = {self._placed(path): text for path, text in self._own_files().items()}
+        files = {self.placed(path): text for path, text in self._own_files().items()}
         present = {path: text for path, text in files.items() if os.path.lexists(path)}
         if self._root is None and self._unit in present:
             yield _run(*self.systemctl, "disable", "--now", "taktd.service")
         elif self._root is not None:
-            for link in sorted(self._placed(self._unit).parent.glob("*.wants/taktd.service")):
+            for link in sorted(self.placed(self._unit).parent.glob("*.wants/taktd.service")):
                 yield Step(f"Remove {link}", link.unlink)
         for path, text in present.items():
             yield Step(f"Remove {path}", path.unlink) if _text_of(path) == text else _set_aside(path)
@@ -75,7 +75,7 @@ class Installation:
                     return folder
         return None
 
-    def _placed(self, path: Path) -> Path:
+    def placed(self, path: Path) -> Path:
         return path if self._root is None else self._root / path.relative_to("/")
 
     def _own_files(self) -> dict[Path, str]:

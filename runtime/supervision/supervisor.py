@@ -19,7 +19,7 @@ class Supervisor:
         self._ping_period_s = notifier.watchdog_s / _PINGS_PER_PERIOD
         self._ping_due_s = -math.inf if self._ping_period_s < math.inf else math.inf
         self._status_due_s = -math.inf if notifier.is_heard else math.inf
-        self._status, self._was_degraded = "", False
+        self._status = ""
 
     def announce_ready(self) -> None:
         """After the start, and after each reload, be it a failed one."""
@@ -43,16 +43,13 @@ class Supervisor:
         return min(self._ping_due_s, self._status_due_s)
 
     def _look(self) -> str:
-        """Empty during a reload, whose progress is the status. Nobody watches health, so changes go to the log."""
+        """Empty during a reload, whose progress is the status. Nobody watches health, so causes go to the log."""
         if not self._notifier.is_heard:
             return ""
         report = self._health()
         causes = "; ".join(report["causes"])
-        if causes and not self._was_degraded:
-            _log.warning("degraded: %s", causes)
-        elif self._was_degraded and not causes:
-            _log.warning("no longer degraded")
-        self._was_degraded = bool(causes)
+        for cause in report["causes"]:
+            _log.warning("degraded: %s", cause)
         if report["reload"]["under_way"]:
             return ""
         serving = f"serving {', '.join(model['name'] for model in report['models'])}"

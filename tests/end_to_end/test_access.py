@@ -1,13 +1,16 @@
 """Keys, and what is open to whom. Everything listens on loopback or ipc."""
 
 import json
+import os
+import shutil
+import signal
 import socket
 
 import pytest
 import zmq
 import zmq.auth
 
-from service_support import connected, make_keys, offset_of, outcome, port_of, raw_request, reload
+from service_support import connected, make_keys, offset_of, outcome, point, port_of, raw_request, reload
 from support import assert_refused, taktd, wait_until
 from taktd.robots import Client, ProtocolError, TaktdError
 from taktd.runtime.launch import launch_daemon
@@ -86,6 +89,40 @@ def test_a_reload_withdraws_a_key_from_an_open_connection_and_admits_a_new_one(g
         with client_with(daemon, "stranger") as new:
             assert offset_of(new) == offset_of(right) == 1
         wait_until(lambda: local.health()["listeners"][0]["refusals"] == {"revoked": 1})
+
+
+def test_a_key_is_withdrawn_even_if_it_was_named_and_another_is_damaged_and_the_settings_are_spoilt(keys, echo):
+    (config := keys / "taktd.toml").write_text(
+        'allowed_clients = ["clients", "stranger.key"]\nkey = "daemon.key_secret"'
+    )
+    with launch_daemon([str(echo(1)), f"--config={config}"]) as daemon, client_with(daemon, "clients/left") as left:
+        (keys / "stranger.key").unlink()
+        (keys / "clients/right.key").write_text("")
+        config.write_text("key = ")
+        warnings = reload(daemon, left)["warnings"]
+        assert ["right.key holds no" in warnings[0], "stranger.key is not" in warnings[1]] == [True, True]
+        for name in ("stranger", "clients/right"):
+            with client_with(daemon, name) as withdrawn, pytest.raises(ProtocolError, match="does not allow"):
+                offset_of(withdrawn)
+
+
+def test_a_key_is_withdrawn_while_a_reload_hangs(keys, echo):
+    point(link := keys / "arm", echo(1))
+    hanging = shutil.copytree(echo(2), keys / "hanging")
+    (hanging / "cases/0.npz").unlink()
+    os.mkfifo(hanging / "cases/0.npz")
+    with launch_daemon([str(link), "--key=daemon.key_secret", "--allowed-clients=clients"]) as daemon:
+        with client_with(daemon, "clients/left") as left, client_with(daemon, "clients/right") as right:
+            point(link, hanging)
+            daemon.process.send_signal(signal.SIGHUP)
+            wait_until(lambda: f"loading {hanging}" in daemon.log.read_text())
+            (keys / "clients/left.key").unlink()
+            daemon.process.send_signal(signal.SIGHUP)
+            with pytest.raises(TaktdError):
+                wait_until(lambda: not offset_of(left))
+            assert (offset_of(right), right.health()["reload"]["under_way"]) == (1, True)
+        daemon.process.terminate()
+        assert daemon.process.wait(30) == 0
 
 
 def test_the_commands_take_keys(guarded, monkeypatch):

@@ -1,8 +1,11 @@
 """A client with two daemons, directly and behind HAProxy. benchmarks/failover.py counts the starved ticks."""
 
+import os
 import re
+import shutil
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -118,3 +121,17 @@ def test_two_daemons_behind_haproxy_share_a_fleet_and_either_may_die(echo, tmp_p
         assert (len({chunk.instance for chunk in after}), any(chunk.model_changed for chunk in after)) == (1, False)
         wait_until(lambda: "daemons/one is DOWN" in (tmp_path / "log").read_text())
         assert "daemons/two is DOWN" not in (tmp_path / "log").read_text()
+
+
+def test_daemons_that_are_silent_at_first_are_waited_for_and_one_whose_model_fails_is_left(echo, tmp_path):
+    spoilt = shutil.copytree(echo(1), tmp_path / "spoilt")
+    with two_daemons(spoilt, echo(1)) as daemons, ThreadPoolExecutor() as pool:  # noqa: SIM117
+        with Client([daemon.endpoint for daemon in daemons], 60, failover_s=0.1) as robot:
+            os.utime(spoilt / "imported/model.onnx", (0, 0))
+            for daemon in daemons:
+                daemon.process.send_signal(signal.SIGSTOP)
+            pending = pool.submit(offset_of, robot)
+            time.sleep(1)
+            for daemon in daemons:
+                daemon.process.send_signal(signal.SIGCONT)
+            assert (pending.result(), robot.endpoint) == (1, daemons[1].endpoint)

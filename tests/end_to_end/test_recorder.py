@@ -5,6 +5,7 @@ import io
 import json
 import resource
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -155,6 +156,17 @@ def test_a_quantized_models_own_actions_do_not_verify_it(int8_bundle, tmp_path):
     assert replayed(tmp_path, int8_bundle)["identical"] == 1
 
 
+def test_verify_takes_only_the_last_bundles_answers_from_a_recording(echo, tmp_path):
+    for offset in (2, 1, 1):
+        with (
+            launch_daemon([f"arm={echo(offset)}", f"--record={tmp_path}"]) as daemon,
+            Client(daemon.endpoint) as client,
+        ):
+            offset_of(client)
+    result = taktd("verify", echo(1), "--cases", tmp_path)
+    assert (result.returncode, "on 2 cases" in result.stdout, "left out 1 requests" in result.stderr) == (0, True, True)
+
+
 def test_the_ring_keeps_the_newest_within_its_limit_and_leaves_other_files_alone(echo, tmp_path):
     (mine := tmp_path / "taktd-keep-this.mcap.txt").write_text("mine")
     arguments = [str(echo(0)), f"--record={tmp_path}", "--record-limit-mb=1"]
@@ -210,7 +222,9 @@ def test_a_folder_that_is_moved_away_to_be_kept_is_left_alone(echo, tmp_path):
         offset_of(client)
         wait_until(lambda: recorder(client)["recorded"] == 1)
         ring.rename(tmp_path / "incident")
+        time.sleep(0.7)  # The power is still being recorded.
         wait_until(lambda: offset_of(client) and recorder(client)["recorded"] > 1)
+        assert recorder(client)["missed"] == 0
     assert (len(read_recording(tmp_path / "incident")), len(read_recording(ring)) > 0) == (1, True)
 
 
@@ -222,8 +236,10 @@ def test_a_damaged_recording_gives_its_good_requests_or_a_clear_error(recording,
         for place in rng.integers(max(len(spoilt), 1), size=rng.integers(4) * bool(spoilt)):
             spoilt[int(place * rng.random() ** 3)] = rng.integers(256)
         (tmp_path / "spoilt.mcap").write_bytes(spoilt)
+        damage = []
         try:
-            found = [recorded.load().actions.tobytes() for recorded in read_recording(tmp_path)]
+            found = [recorded.load().actions.tobytes() for recorded in read_recording(tmp_path, damage.append)]
+            assert len(found) == 8 or damage or not spoilt.endswith(data[-8:])
         except CaseError:
             found = []
         assert set(found) <= answers

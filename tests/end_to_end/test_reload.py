@@ -15,7 +15,7 @@ from service_support import NO_NOISE, PATIENT, SLOW, offset_of, point, reload
 from support import STATE, TOP, assert_lerobots_actions, edited_json, taktd, wait_until
 from taktd.robots import Client, Controller, RequestError
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import observation
+from tools.echo_policy import echo_policy, observation
 
 
 @pytest.fixture
@@ -163,10 +163,12 @@ def test_an_encoder_with_other_latents_is_refused_for_its_policys_sake(tmp_path)
 def test_the_old_models_rows_never_steer_the_new_one(link, echo):
     steered = {"noise": NO_NOISE, "prefix": np.full((5, 2), 9.0), "delay_rows": 5}
     with launch_daemon([str(link)]) as daemon, Client(daemon.endpoint) as client:
-        assert client.predict(observation(), **steered).actions[0, 0] == 9
+        old = client.predict(observation(), model="arm", **steered)
         point(link, echo(2))
         reload(daemon, client)
         first, second = (client.predict(observation(), **steered) for _ in range(2))
+        named = client.predict(observation(), prefix_from=old.fingerprint, **steered)
+    assert (old.actions[0, 0], named.actions[0, 0]) == (9, 2)
     assert (first.actions[0, 0], first.model_changed, second.actions[0, 0]) == (2, True, 9)
     assert first.warnings == ("ignored the prefix, which is from another model",)
 
@@ -207,3 +209,12 @@ def test_a_reload_may_be_asked_for_at_any_time_and_does_not_hold_up_a_stop(link,
         daemon.process.terminate()
         assert daemon.process.wait(30) == 0
         assert "Traceback" not in daemon.log.read_text()
+
+
+def test_a_controller_does_not_carry_on_with_chunks_that_are_too_short(link, tmp_path):
+    options = PATIENT | {"allow_infeasible": False, "auto_resume": True}
+    with launch_daemon([str(link)]) as daemon, Client(daemon.endpoint) as client, Controller(client, **options) as arm:
+        point(link, echo_policy(tmp_path / "short", rows=1))
+        reload(daemon, client)
+        command = next(command for _ in arm.ticks(60) if (command := arm.step(observation())).latched)
+    assert (command.reason, "is not feasible" in command.detail) == ("model_changed", True)

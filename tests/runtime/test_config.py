@@ -58,6 +58,8 @@ def test_a_flag_overrides_a_variable_which_overrides_the_file(tmp_path):
     assert (settings.threads, settings.backend, settings.bind) == (4, "cuda", ["ipc://a", "ipc://b"])
     assert (settings.telemetry, settings.record, settings.max_clients) == (False, Path("here"), 64)
     assert (settings.models["sam"].bundle, settings.models["sam"].device) == (Path("other"), "cpu")
+    assert read(tmp_path, 'record = "here"', environment={"TAKTD_RECORD": "off"}).record is None
+    assert read(tmp_path, "record = false\nthreads = 2").record is None
     assert Sources(environment={"TAKTD_CONFIG": str(tmp_path / "taktd.toml")}).read()[0].threads == 2
 
 
@@ -79,6 +81,9 @@ def test_a_flag_overrides_a_variable_which_overrides_the_file(tmp_path):
         ('"/sam"', '"C:' + chr(92) + 'sam"', "line 12.* write / where Windows has"),
         ('backend = "cpu"', "backend = cpu", "line 3.* Text needs quotes"),
         ("threads = 2", "[server]\nthreads = 2", "line 7: server: .* at the top of the file"),
+        ("threads = 2", 'bundle = "arm"', "line 7: bundle: .* put it below a line such as"),
+        ("threads = 2", "port = 5555", "the nearest is 'bind'"),
+        ("threads = 2", "record = true", 'expected a folder, or "off"'),
         ("format_version = 1", "format_version = 2", "Upgrade"),
     ],
 )
@@ -124,6 +129,8 @@ def test_check_shows_where_each_setting_is_from_and_a_mistake_comes_before_any_l
     result = taktd("serve", "--config", path, "--backend=cdua")
     assert_refused(result, "the nearest is 'cuda'")
     assert "listening" not in result.stderr
+    path.write_text('[models.arm]\nbundle = "nowhere"')
+    assert_refused(taktd("serve", "--check", "--config", path), "line 2: models.arm.bundle: ", "is not a folder")
 
 
 def access(**flags):
@@ -153,7 +160,7 @@ def test_keys_that_would_not_guard_are_refused(tmp_path):
         ({"key": key, "allowed_clients": tmp_path / "none"}, "no client is allowed"),
         ({"allowed_clients": allowed}, "it needs `key` too"),
         ({"key": tmp_path / "daemon.key", "allowed_clients": allowed}, "is a public key. Give .*daemon.key_secret"),
-        ({"key": key, "allowed_clients": tmp_path / "gone.key"}, "--allowed-clients: .*gone.key is not a key file"),
+        ({"key": key, "allowed_clients": tmp_path / "gone.key"}, "allowed_clients: .*gone.key is not a key file"),
         ({"key": key, "allowed_clients": allowed, "bind": "ipc://@open"}, "would bypass the keys"),
     ]:
         with pytest.raises(ConfigError, match=phrase):

@@ -44,11 +44,11 @@ def test_a_client_that_has_long_been_silent_gives_up_its_place():
     ]
 
 
-def test_only_the_bytes_since_the_last_whole_message_are_unfinished():
+def test_only_the_bytes_since_the_last_whole_message_are_unfinished_and_heartbeats_are_not():
     peer = Peer(3, 0)
-    assert peer.unfinished_bytes(500) == 500
-    peer.hold(print, 500, 1)
-    assert [peer.unfinished_bytes(total) for total in (900, 1000)] == [0, 100]
+    assert peer.unfinished_bytes(50_000) == 50_000
+    peer.hold(print, 50_000, 1)
+    assert [peer.unfinished_bytes(total) for total in (90_000, 90_100, 90_200, 100_200)] == [0, 0, 0, 10_000]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "remove", "admit"]), st.integers(0, 5))))
