@@ -159,6 +159,7 @@ def soak(folder: Path, requests: int, reloads: int) -> None:
         took_s = time.monotonic() - began_s
         time.sleep(1)
         health, after = engineer.health(), usage(daemon.process.pid)
+    done = sum(fates().values()) - fates()["garbage refused"]  # With those that were under way at the stop.
     print(f"{done} well-formed requests in {took_s:.0f} s, {kills} clients killed: {fates()}")
     print(f"reloads: {health['reload']}\nrecorder: {health['recorder']}\nexit status: {daemon.process.returncode}")
     tenths = [statistics.median(mb for share, mb, _ in samples if int(10 * share) == tenth) for tenth in range(10)]
