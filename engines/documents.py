@@ -48,11 +48,11 @@ def read_toml(path: Path, error: type[EngineError]) -> dict[str, Any]:
     return parse_toml(read_toml_text(path, error), path, error)
 
 
-def read_toml_text(path: Path, error: type[EngineError], fallback: str = "utf-8") -> str:
+def read_toml_text(path: Path, error: type[EngineError], fallback: str = "utf-8", kind: str = "TOML") -> str:
     """In the same encodings as JSON, or else in `fallback`, and with any line ends."""
     try:
         if not path.is_file() or path.stat().st_size > _MAX_TOML_BYTES:
-            raise error(f"{path}: expected a TOML file of at most {_MAX_TOML_BYTES // 2**20} MiB. Check the path.")
+            raise error(f"{path}: expected a {kind} file of at most {_MAX_TOML_BYTES // 2**20} MiB. Check the path.")
         data = path.read_bytes()
         try:
             text = data.decode(json.detect_encoding(data))

@@ -1,6 +1,7 @@
 """From float32 graphs to a bundle's variants: one for the CPU's kernels, one for a GPU's."""
 
 import contextlib
+import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,8 @@ from taktd.engines.quantize.calibration import calibrate
 from taktd.engines.quantize.convolutions import quantize_for_cpu
 from taktd.engines.quantize.explicit import lower_precision
 from taktd.engines.quantize.int8 import quantize_graph
+
+_WORTH_COLLECTING_BYTES = 100 * 10**6
 
 
 class _Verdict(Protocol):
@@ -67,7 +70,8 @@ def write_float_stages(
         stage = Stage(name=part.name, role=part.role, file=stage_file(precision, part.name, target))
         stages.append(stage if part.rate == "same" else stage.model_copy(update={"rate": part.rate}))
         sharing = folder / stage_file("fp32", part.name, "cpu") if shares_with_cpu else None
-        part.build(target == "gpu").save(folder / stage.file, sharing=sharing)
+        (graph := part.build(target == "gpu")).save(folder / stage.file, sharing=sharing)
+        graph.release()
     return stages
 
 
@@ -143,6 +147,9 @@ class VariantMaker(Generic[Verdict]):
                 lower_precision(graph, self.precision, stage.role, statistics[stage.name])
             lowered.append(stage.model_copy(update={"file": stage_file(self.precision, stage.name, target)}))
             graph.save(self.folder / lowered[-1].file)
+            graph.release()
+            if weighed(stage, self.folder).weight_bytes > _WORTH_COLLECTING_BYTES:
+                gc.collect()  # The weights that were replaced are in nodes that are no longer part of it.
         return lowered
 
     def _check_for_tensorrt(self, stages: Sequence[Stage]) -> None:

@@ -44,4 +44,6 @@ def made_up_observation(inputs: Sequence[Mapping[str, Any]], task: str = "pick i
             observation[entry["name"]] = np.array(entry["statistics"].get("mean", np.zeros(entry["shape"])), np.float32)
         elif entry["required"] or not has_required_camera:
             observation[entry["name"]] = rng.integers(0, 256, entry["shape"] or _COMMON_FRAME_SHAPE, np.uint8)
+        if entry.get("history") and entry["name"] in observation:
+            observation[entry["name"]] = np.stack([observation[entry["name"]]] * entry["history"])
     return observation

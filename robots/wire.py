@@ -5,7 +5,7 @@ A message is a version tag, a msgpack header, and one more frame for each array 
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +87,10 @@ class Message:
             raise failure("bad_message", f"{shown(name)}: expected encoding 'raw' or 'jpeg', got {shown(encoding)}")
         return _array(name, entry.get("dtype"), entry.get("shape"), payload)
 
+    def own_value(self, name: str) -> Value:
+        """Of a message that was made here, and not decoded."""
+        return self.value(name, self.header[name] | {"shape": list(self.header[name]["shape"])})
+
     def check_size(self) -> None:
         if len(self.payloads) > MAX_PAYLOADS:
             raise failure("too_large", f"expected at most {MAX_PAYLOADS} arrays in a message, got {len(self.payloads)}")
@@ -113,9 +117,7 @@ class Message:
             raise failure("bad_message", "expected a msgpack header after the tag, got no further frame")
         _check_size("the header", len(frames[1]), MAX_HEADER_BYTES)
         try:
-            header = _unpack_bounded(frames[1]) if is_request else msgpack.unpackb(frames[1])
-        except msgpack.StackError as cause:
-            raise _too_deep() from cause
+            header = unpack_bounded(frames[1]) if is_request else msgpack.unpackb(frames[1])
         except (ValueError, TypeError, msgpack.UnpackException) as cause:
             reason = str(cause) or type(cause).__name__
             raise failure("bad_message", f"expected a msgpack map with text keys as the header: {reason}") from cause
@@ -124,7 +126,8 @@ class Message:
         return cls(header, list(frames[2:]))
 
 
-def _unpack_bounded(packed: Buffer) -> object:
+def unpack_bounded(packed: Buffer, convert: Callable[[dict[Any, Any]], object] | None = None) -> object:
+    """msgpack within the limits on values and nesting. `convert` may turn each map into something else."""
     depths: dict[int, int] = {}
     values = 0
 
@@ -133,15 +136,17 @@ def _unpack_bounded(packed: Buffer) -> object:
         if (values := values + len(container) + 1) > MAX_HEADER_VALUES:
             raise _too_many_values()
         children = container.values() if isinstance(container, dict) else container
-        nested = [depths[id(child)] for child in children if isinstance(child, list | dict)]
+        nested = [depths.get(id(child), 1) for child in children if isinstance(child, list | dict)]
         depths[id(container)] = depth = 1 + max(nested, default=0)
         if depth > MAX_NESTING:
             raise _too_deep()
-        return container
+        return convert(container) if convert and isinstance(container, dict) else container
 
     limits = {"max_array_len": MAX_HEADER_VALUES, "max_map_len": MAX_HEADER_VALUES, "max_ext_len": 0}
     try:
         return msgpack.unpackb(packed, list_hook=measure, object_hook=measure, **limits)
+    except msgpack.StackError as cause:
+        raise _too_deep() from cause
     except ValueError as cause:
         if "max_array_len" in str(cause) or "max_map_len" in str(cause):
             raise _too_many_values() from cause

@@ -20,6 +20,7 @@ pytest.register_assert_rewrite("support", "gpu_support", "service_support")
 
 import doubles  # noqa: E402
 from doubles.gpu import GPU  # noqa: E402
+from family_support import make_family_bundle  # noqa: E402
 from gpu_support import GpuProcesses, make_gpu_bundle  # noqa: E402
 from model_support import make_model_bundle  # noqa: E402
 from support import copy_checkpoint, edited_json, lerobot_case, make_bundle  # noqa: E402
@@ -79,6 +80,12 @@ def model_bundle(tmp_path_factory):
         return make_model_bundle(tmp_path_factory.mktemp(f"{name}-{precision}") / "bundle", name, precision)
 
     return made
+
+
+@pytest.fixture(scope="session")
+def family_bundle(tmp_path_factory):
+    """A policy from tests/data/families, for the CPU and a GPU, made when first asked for."""
+    return functools.cache(lambda name: make_family_bundle(tmp_path_factory.mktemp(name), name, only_for=None))
 
 
 @pytest.fixture(scope="session")

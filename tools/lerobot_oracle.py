@@ -1,12 +1,12 @@
-"""LeRobot as the judge: write a SmolVLA checkpoint in its format with its answers, or time it.
+"""LeRobot as the judge: write a checkpoint in its format with its answers, or time it.
 
-Needs Python 3.12 and `pip install "lerobot[smolvla]==0.6.1"`, in an environment of its own.
+Needs Python 3.12 and `pip install "lerobot[smolvla,diffusion,peft]==0.6.1"`, in an environment of its own.
 
-    lerobot_oracle.py make DIR [--cases N] [--set KEY=JSON ...]   a full-size checkpoint, and DIR/cases
-    lerobot_oracle.py answer DIR CASES                            add LeRobot's answers to .npz observations
-    lerobot_oracle.py time DIR CASE                               one timed prediction per line of input
+    lerobot_oracle.py make DIR [--family F] [--cases N] [--set KEY=JSON ...]   a full-size checkpoint, and DIR/cases
+    lerobot_oracle.py answer DIR CASES                       add LeRobot's answers to .npz observations
+    lerobot_oracle.py time DIR CASE                          one timed prediction per line of input
 
-`make` keeps the published SmolVLM2 backbone. The action expert and the statistics are seeded, not trained.
+`make` keeps SmolVLA's published backbone. All other weights, and the statistics, are seeded and not trained.
 """
 
 import argparse
@@ -14,22 +14,30 @@ import json
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from lerobot.configs.policies import PreTrainedConfig
 from lerobot.configs.types import FeatureType, PolicyFeature
-from lerobot.policies.factory import make_policy_config, make_pre_post_processors
-from lerobot.policies.smolvla.modeling_smolvla import SmolVLAPolicy
+from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
+from lerobot.policies.pretrained import PreTrainedPolicy
+from lerobot.processor import TokenizerProcessorStep
+from transformers.initialization import no_init_weights
 
 Case = dict[str, Any]
 Statistics = dict[str, dict[str, torch.Tensor]]
 
 TASKS = ["pick up the black bowl and place it on the plate", "open the drawer", "Stack the red cube on the blue one."]
 STATE = "observation.state"
+_WITHOUT_DOWNLOADS = {
+    "smolvla": {"load_vlm_weights": True, "pad_language_to": "max_length"},
+    "act": {"pretrained_backbone_weights": None},
+    "diffusion": {"pretrained_backbone_weights": None},
+}
 
 
 class Oracle:
@@ -38,40 +46,75 @@ class Oracle:
     def __init__(self, folder: Path, **changes: Any) -> None:
         self.config = PreTrainedConfig.from_pretrained(folder)
         vars(self.config).update(changes, device="cpu")
-        self._policy = SmolVLAPolicy.from_pretrained(folder, config=self.config).eval().float()
+        kind = get_policy_class(self.config.type)
+        if self.config.use_peft:
+            from peft import PeftConfig, PeftModel
+
+            base = kind.from_pretrained(
+                PeftConfig.from_pretrained(str(folder)).base_model_name_or_path, config=self.config
+            )
+            self._policy = PeftModel.from_pretrained(base, str(folder)).get_base_model().eval().float()
+        else:
+            # Drawing billions of weights, only to overwrite them, would take minutes.
+            with no_init_weights() if self.config.type in ("pi0", "pi05") else nullcontext():
+                self._policy = kind.from_pretrained(folder, config=self.config).eval().float()
         on_cpu = {"device_processor": {"device": "cpu"}}
         self._before, self._after = make_pre_post_processors(self.config, str(folder), preprocessor_overrides=on_cpu)
 
     @torch.no_grad()
     def predict(self, case: Case, **guidance: Any) -> np.ndarray:
-        batch = {"task": str(case["task"])}
+        batch = {"task": str(case["task"])} if "task" in case else {}
         for key in case:
             if key.startswith("observation."):
                 value = torch.from_numpy(case[key])[None]
                 batch[key] = value.movedim(-1, -3) / 255 if value.dtype == torch.uint8 else value.float().clone()
         self._policy.reset()
-        noise = torch.from_numpy(case["noise"])[None]
-        chunk = self._policy.predict_action_chunk(self._before(batch), noise=noise, **guidance)
+        with ExitStack() as patches:
+            if "noise" in case:
+                start, *later = torch.from_numpy(case["noise"]).reshape(-1, 1, *case["noise"].shape[-2:])
+                guidance["noise"] = start
+                if later:  # DDPM draws at each step.
+                    patches.enter_context(
+                        mock.patch("diffusers.schedulers.scheduling_ddpm.randn_tensor", side_effect=later)
+                    )
+            chunk = self._policy.predict_action_chunk(self._before(batch), **guidance)
         return self._after(chunk)[0].numpy()
 
     def answered(self, case: Case, rng: np.random.Generator) -> Case:
-        """Adds `noise` if there is none, `action`, and the `value_cache` that the expert read, less padding."""
-        shape = (self.config.chunk_size, self.config.max_action_dim)
-        case = {"noise": rng.normal(size=shape).astype(np.float32)} | case
-        model = self._policy.model
-        denoise_step = model.denoise_step
+        """Adds `noise` if there is none, `action`, and as `value_cache` what the observation was encoded into."""
+        if shape := self._noise_shape():
+            case = {"noise": rng.normal(size=shape).astype(np.float32)} | case
+        if self.config.type in ("act", "diffusion"):
+            is_act = self.config.type == "act"
+            owner, name = (
+                (self._policy.model.encoder, "forward")
+                if is_act
+                else (self._policy.diffusion, "_prepare_global_conditioning")
+            )
+        else:
+            owner, name = self._policy.model, "denoise_step"
+        method = getattr(owner, name)
 
-        def recording_step(*, prefix_pad_masks: torch.Tensor, past_key_values: Any, **others: Any) -> torch.Tensor:
-            values = torch.stack([layer.values[0].transpose(0, 1).flatten(1) for layer in past_key_values.layers])
-            case["value_cache"] = values[:, prefix_pad_masks[0]].numpy()
-            return denoise_step(prefix_pad_masks=prefix_pad_masks, past_key_values=past_key_values, **others)
+        def recording(*arguments: Any, **named: Any) -> torch.Tensor:
+            result = method(*arguments, **named)
+            if cache := named.get("past_key_values"):  # Less the padding.
+                values = torch.stack([layer.values[0].transpose(0, 1).flatten(1) for layer in cache.layers])
+                present = named["prefix_pad_masks"][0]
+                case["value_cache"] = values[:, : len(present)][:, present].numpy()
+            else:
+                case["value_cache"] = result.reshape(1, -1, result.shape[-1]).numpy()
+            return result
 
-        model.denoise_step = recording_step
-        try:
+        with mock.patch.object(owner, name, recording):
             case["action"] = self.predict(case)
-        finally:
-            del model.denoise_step
         return case
+
+    def _noise_shape(self) -> tuple[int, ...]:
+        config = self.config
+        if config.type == "diffusion":
+            draws = [1 + self._policy.diffusion.num_inference_steps] * (config.noise_scheduler_type == "DDPM")
+            return *draws, config.horizon, *config.action_feature.shape
+        return () if config.type == "act" else (config.chunk_size, config.max_action_dim)
 
 
 def features(cameras: Mapping[str, tuple[int, int]], state: int, action: int) -> dict[str, PolicyFeature]:
@@ -85,11 +128,11 @@ def features(cameras: Mapping[str, tuple[int, int]], state: int, action: int) ->
     }
 
 
-def policy_config(declared: Mapping[str, PolicyFeature], **options: Any) -> PreTrainedConfig:
+def policy_config(declared: Mapping[str, PolicyFeature], family: str = "smolvla", **options: Any) -> PreTrainedConfig:
     inputs = {name: feature for name, feature in declared.items() if name != "action"}
     outputs = {"action": declared["action"]}
-    options = {"load_vlm_weights": True, "pad_language_to": "max_length"} | options
-    return make_policy_config("smolvla", input_features=inputs, output_features=outputs, device="cpu", **options)
+    options = _WITHOUT_DOWNLOADS.get(family, {}) | options
+    return make_policy_config(family, input_features=inputs, output_features=outputs, device="cpu", **options)
 
 
 def seeded_statistics(rng: np.random.Generator, dataset: Mapping[str, PolicyFeature]) -> Statistics:
@@ -121,13 +164,47 @@ def observation(rng: np.random.Generator, sent: Mapping[str, PolicyFeature], sta
     return case | {STATE: (mean + std * rng.normal(size=len(mean))).astype(np.float32), "task": task}
 
 
-def seeded_policy(config: PreTrainedConfig) -> SmolVLAPolicy:
-    policy = SmolVLAPolicy(config)
+def observation_for(
+    config: PreTrainedConfig,
+    rng: np.random.Generator,
+    sent: Mapping[str, PolicyFeature],
+    statistics: Statistics,
+    task: str,
+) -> Case:
+    """With a history for Diffusion Policy, and with no task for those that read none."""
+    ticks = [
+        observation(rng, sent, statistics, task) for _ in range(config.n_obs_steps if config.type == "diffusion" else 1)
+    ]
+    if config.type not in ("act", "diffusion"):
+        return ticks[0]
+    keys = ticks[0].keys() - {"task"}
+    return {
+        key: np.stack([tick[key] for tick in ticks]) if config.type == "diffusion" else ticks[0][key]
+        for key in sorted(keys)
+    }
+
+
+def seeded_policy(config: PreTrainedConfig) -> PreTrainedPolicy:
+    policy = get_policy_class(config.type)(config)
     # Fresh norm layers are identities, which would hide a converter that skips them.
     for name, tensor in policy.state_dict().items():
         if tensor.ndim == 1 and tensor.is_floating_point() and ".vlm." not in name:
             tensor += 0.05 * torch.randn_like(tensor)
     return policy
+
+
+def write_processors(folder: Path, config: PreTrainedConfig, statistics: Statistics, tokenizer: str | None) -> None:
+    """`tokenizer` stands in for PaliGemma's, which is gated."""
+    with ExitStack() as patches:
+        if tokenizer:
+            module = f"lerobot.policies.{config.type}.processor_{config.type}"
+
+            def step(**options: Any) -> TokenizerProcessorStep:
+                return TokenizerProcessorStep(**options | {"tokenizer_name": tokenizer})
+
+            patches.enter_context(mock.patch(f"{module}.TokenizerProcessorStep", step))
+        for processor in make_pre_post_processors(config, dataset_stats=statistics):
+            processor.save_pretrained(folder)
 
 
 def write_cases(folder: Path, observations: list[Case], rng: np.random.Generator) -> None:
@@ -143,12 +220,12 @@ def make(arguments: argparse.Namespace) -> None:
     height, width = map(int, arguments.size.split("x"))
     dataset = features(dict.fromkeys(arguments.cameras, (height, width)), arguments.joints, arguments.joints)
     options = {key: json.loads(text) for key, text in (item.split("=", 1) for item in arguments.set)}
-    config = policy_config(dataset, **options)
+    config = policy_config(dataset, arguments.family, **options)
     statistics = seeded_statistics(rng, dataset)
-    for part in (seeded_policy(config), *make_pre_post_processors(config, dataset_stats=statistics)):
-        part.save_pretrained(arguments.folder)
+    seeded_policy(config).save_pretrained(arguments.folder)
+    write_processors(arguments.folder, config, statistics, arguments.tokenizer)
     tasks = (TASKS[index % len(TASKS)] for index in range(arguments.cases))
-    write_cases(arguments.folder, [observation(rng, dataset, statistics, task) for task in tasks], rng)
+    write_cases(arguments.folder, [observation_for(config, rng, dataset, statistics, task) for task in tasks], rng)
 
 
 def answer(arguments: argparse.Namespace) -> None:
@@ -180,6 +257,8 @@ def main() -> None:
     for command, run in ((maker, make), (answerer, answer), (timer, measure)):
         command.set_defaults(run=run)
         command.add_argument("folder", type=Path)
+    maker.add_argument("--family", choices=["smolvla", "act", "diffusion", "pi0", "pi05"], default="smolvla")
+    maker.add_argument("--tokenizer", help="for pi0 and pi05: a folder to use in place of PaliGemma's")
     maker.add_argument("--seed", type=int, default=0)
     maker.add_argument("--cases", type=int, default=6)
     maker.add_argument("--cameras", nargs="+", default=["top", "wrist"])

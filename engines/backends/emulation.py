@@ -24,6 +24,7 @@ class EmulatingBackend(CpuBackend):
             # The weights stay mapped after their file is gone.
             with tempfile.TemporaryDirectory(prefix="taktd-emulation-") as scratch:
                 graph.save(Path(scratch, path.name))
+                graph.release()
                 return super().load(Path(scratch, path.name), lanes, shares_memory=shares_memory)
         except OSError as cause:
             raise BundleError(f"cannot emulate {path}: {cause}. TMPDIR needs room for its float32 weights.") from cause

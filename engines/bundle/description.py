@@ -33,23 +33,36 @@ def _policy(spec: PolicySpec) -> dict[str, Any]:
         "joints": spec.state.names,
         "statistics": spec.state.statistics,
     }
-    inputs = [*cameras, state]
+    inputs: list[dict[str, Any]] = [entry | {"history": spec.history} for entry in (*cameras, state)]
     if text := spec.instruction:
         inputs.append({**_names(spec, text.name), "type": "text", "required": True, "max_tokens": text.max_tokens})
     actions = {
         "name": "actions",
         "shape": [spec.action.rows, spec.action.size],
         "joints": spec.action.names,
-        "statistics": spec.action.statistics,
+        "statistics": _output_statistics(spec),
         "execute_rows": spec.action.execute_rows,
         "fps": spec.action.fps,
         "action_space": spec.action.space,
+        "ensembled": spec.action.ensembled,
     }
     return {
         "inputs": inputs,
         "noise": {"shape": list(spec.noise_shape), "law": spec.solver.noise_law},
         "outputs": [actions],
         "encoder": spec.encoder and spec.encoder.model_dump(),
+    }
+
+
+def _output_statistics(spec: PolicySpec) -> dict[str, list[float]]:
+    """A joint that is added to the state comes out as a position, so the state's figures are the ones that fit it."""
+    added, own, state = spec.action.added_to_state, spec.action.statistics, spec.state.statistics
+    if not added:
+        return own
+    return {
+        name: [(state if is_added else own)[name][joint] for joint, is_added in enumerate(added)]
+        for name in own
+        if name in state
     }
 
 

@@ -1,4 +1,4 @@
-"""manifest.json, format versions 1 to 3. Each only adds to the one before.
+"""manifest.json, format versions 1 to 4. Each only adds to the one before.
 
 docs/bundles.md describes each field.
 """
@@ -12,7 +12,7 @@ from taktd.engines.bundle.background_spec import SegmentationSpec, WorldSpec
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.schema import RelativePath, Section
 
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 EMULATION = "emulation"
 """In a variant's backends: a CPU can imitate it."""
 
@@ -104,7 +104,7 @@ class FileRecord(Section):
 
 
 class Manifest(Section):
-    format_version: Literal[1, 2, 3]
+    format_version: Literal[1, 2, 3, 4]
     kind: Kind
     family: str
     source: str

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from taktd.engines.bundle.schema import RelativePath, Section
 
 ActionSpace = Literal["absolute", "relative", "velocity"]
 NoiseLaw = Literal["normal", "uniform", "none"]
-Fit = Literal["pad_top_left", "stretch", "exact"]
+Fit = Literal["pad_top_left", "pad_centre", "stretch", "exact"]
 Statistics = dict[str, list[float]]
 """Per-joint figures of the training data, by LeRobot's names: mean, std, min, max, q01 and so on."""
 
@@ -45,10 +45,13 @@ class Camera(Section):
 
 
 class Images(Section):
-    """The encoder's input size, and how a frame of another size is fitted into it."""
+    """The encoder's input size, and how a frame of another size is fitted into it.
+
+    With `as_trained` there is no one size: each camera's frames must have its own `trained_size`.
+    """
 
     size: ImageSize
-    fit: Fit
+    fit: Fit | Literal["as_trained"]
 
 
 class Joints(Section):
@@ -74,6 +77,10 @@ class Action(Joints):
     execute_rows: PositiveInt
     fps: PositiveFloat | None
     space: ActionSpace | None
+    added_to_state: list[bool] | None = None
+    """The joints for which the model gives a distance from the state. Their `statistics` are of that distance."""
+    ensembled: bool = False
+    """Whether it was set up to have its chunks averaged."""
 
 
 class Instruction(Section):
@@ -81,15 +88,22 @@ class Instruction(Section):
     tokenizer: RelativePath
     max_tokens: PositiveInt
     ending: str
+    template: Literal["pi05"] | None = None
+    """π0.5 reads the state as part of the text."""
 
 
 class Solver(Section):
-    """Euler integration of a flow: x ← x + step_size × velocity, starting from noise of shape (rows, width)."""
+    """x ← x + step_size × velocity, starting from noise of shape (rows, width)."""
 
+    method: Literal["flow", "ddim", "ddpm"] = "flow"
+    """For diffusion, the velocity is the way to the scheduler's next sample."""
     steps: PositiveInt
     step_size: float
     noise_law: NoiseLaw
     width: PositiveInt
+    rows: PositiveInt | None = None
+    first_row: NonNegativeInt = 0
+    """If the solver has more `rows` than the chunk: where the chunk begins."""
 
 
 class NeededEncoder(Section):
@@ -111,6 +125,8 @@ class PolicySpec(Section):
     solver: Solver
     joint_convention: Literal["pi_aloha"] | None
     encoder: NeededEncoder | None = None
+    history: int | None = Field(default=None, ge=1, le=32)
+    """Of how many ticks it reads the frames and the state, on a first axis."""
 
     @model_validator(mode="after")
     def _check(self) -> "PolicySpec":
@@ -118,11 +134,23 @@ class PolicySpec(Section):
             raise ValueError(f"action.size {self.action.size} is more than solver.width {self.solver.width}")
         if self.joint_convention and min(self.state.size, self.action.size) < ALOHA_JOINT_COUNT:
             raise ValueError(f"joint_convention pi_aloha needs {ALOHA_JOINT_COUNT} joints in the state and the action")
+        if self.solver.first_row + self.action.rows > self.noise_shape[0]:
+            raise ValueError("the chunk's rows go beyond the solver's")
+        if (added := self.action.added_to_state) and not len(added) == self.action.size <= self.state.size:
+            raise ValueError("added_to_state needs an entry for each joint, and the state must have those joints")
+        if self.images.fit == "as_trained" and not all(each.required and each.trained_size for each in self.cameras):
+            raise ValueError("with the fit as_trained, every camera is required and has a trained_size")
+        if self.history and self.images.fit != "as_trained":
+            raise ValueError("a history needs the fit as_trained")
         return self
 
     @property
     def noise_shape(self) -> tuple[int, int]:
-        return self.action.rows, self.solver.width
+        return self.solver.rows or self.action.rows, self.solver.width
+
+    @property
+    def camera_sizes(self) -> list[ImageSize]:
+        return [camera.trained_size or self.images.size for camera in self.cameras]
 
     @property
     def max_tokens(self) -> int:

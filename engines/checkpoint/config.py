@@ -42,12 +42,10 @@ class PolicyConfig(Strict):
     license: NoEffect = None
     pretrained_revision: NoEffect = None
 
-    @field_validator("use_peft")
-    @classmethod
-    def _no_adapter(cls, use_peft: bool) -> bool:
-        if use_peft:
-            raise ValueError("adapters are not supported; merge it with PEFT's merge_and_unload() and save the policy")
-        return use_peft
+    @property
+    def cameras(self) -> dict[str, Feature]:
+        """In the order in which the model reads them."""
+        return {name: feature for name, feature in self.input_features.items() if feature.type == "VISUAL"}
 
     @field_validator("input_features")
     @classmethod
@@ -65,6 +63,17 @@ class PolicyConfig(Strict):
     @classmethod
     def _has_action(cls, features: dict[str, Feature]) -> dict[str, Feature]:
         _require_vector(features, ACTION)
+        return features
+
+
+class OnlyCamerasAndState(PolicyConfig):
+    """For a family that would also read an environment's state, which only a simulator has."""
+
+    @field_validator("input_features")
+    @classmethod
+    def _has_no_environment(cls, features: dict[str, Feature]) -> dict[str, Feature]:
+        for name in (name for name, feature in features.items() if feature.type == "ENV"):
+            raise ValueError(f"{name} is not supported; only cameras and {STATE} are")
         return features
 
 

@@ -3,7 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from taktd.engines.bundle.policy_spec import Action, ActionSpace, Camera, Scaling, State
+from taktd.engines.bundle.policy_spec import (
+    Action,
+    ActionSpace,
+    Camera,
+    Images,
+    ImageSize,
+    PolicySpec,
+    Scaling,
+    Solver,
+    State,
+)
 from taktd.engines.checkpoint import statistics
 from taktd.engines.checkpoint.config import ACTION, IMAGE_PREFIX, STATE, Feature, PolicyConfig
 from taktd.engines.checkpoint.dataset import (
@@ -34,6 +44,7 @@ class Hints:
     statistics: str | None = None
     unnormalized: Sequence[str] = ()
     backbone: str | None = None
+    base: str | None = None
     size: tuple[int, int] | None = None
 
     def refuse_all_but(self, model: str, *allowed: str) -> None:
@@ -49,7 +60,7 @@ class Interface:
         self.notes: list[str] = []
         self._config = config
         self._hints = hints
-        self._trained_rename = processors.rename
+        self._trained_rename, self._relative = processors.rename, processors.relative
         self._dataset = self._find_dataset(source)
         self.inputs, self._outputs = self._choose_statistics(processors)
 
@@ -67,8 +78,7 @@ class Interface:
 
     def cameras(self, features: Mapping[str, Feature]) -> list[Camera]:
         """A camera is required if training had it. A fine-tune's config also lists its base model's cameras."""
-        in_dataset = self._dataset.cameras if self._dataset else {}
-        sizes = {self._renamed(name): size for name, size in in_dataset.items()}
+        in_dataset, sizes = self._dataset.cameras if self._dataset else {}, self._sizes_in_dataset()
         real = {name for name in features if not name.startswith(EMPTY_CAMERA_PREFIX)}
         trained = {self._renamed(name) for name in (*self.inputs.table, *in_dataset)} & set(features)
         # With no statistics and no dataset to tell, the rename map alone cannot show that a camera was absent.
@@ -112,6 +122,14 @@ class Interface:
             raise CheckpointError(f"--joints names the action's columns, which training ordered {listing(in_dataset)}")
         fps = self._hints.fps or (self._dataset.fps if self._dataset else None)
         space = self._hints.action_space or (action_space_of(in_dataset) if in_dataset else None)
+        added = self._relative.joints(size) if self._relative else None
+        if added:
+            if self._hints.action_space not in (None, "absolute") or size > self._state_size():
+                raise CheckpointError(
+                    "its actions are added to the state, so they are absolute and the state must hold them"
+                )
+            space = "absolute"
+            self.notes.append("It was trained on relative actions. The daemon adds the state, and gives absolute ones.")
         facts = {"joint names (--joints)": names, "control rate (--fps)": fps, "action space (--action-space)": space}
         if unknown := [what for what, value in facts.items() if value is None]:
             self.notes.append(f"Recorded as unknown: {', '.join(unknown)}.")
@@ -124,7 +142,50 @@ class Interface:
             execute_rows=execute_rows,
             fps=fps,
             space=space,
+            added_to_state=added,
         )
+
+    def spec_without_text(self, action: Action, solver: Solver, history: int | None = None) -> PolicySpec:
+        """For a model that is built for its cameras, each at the size that it had in training."""
+        self._hints.refuse_all_but(
+            self._config.type,
+            "dataset",
+            "fps",
+            "joints",
+            "action_space",
+            "rename",
+            "statistics",
+            "unnormalized",
+            "base",
+        )
+        sizes = self._sizes_in_dataset()
+        cameras = [
+            Camera(
+                name=name,
+                required=True,
+                trained_size=sizes.get(name) or image_size(feature.shape),
+                scaling=self.inputs.scaling(name, 3),
+            )
+            for name, feature in self._config.cameras.items()
+        ]
+        assert cameras[0].trained_size is not None
+        return PolicySpec(
+            cameras=cameras,
+            images=Images(size=cameras[0].trained_size, fit="as_trained"),
+            state=self.state(),
+            instruction=None,
+            rename=self.rename(),
+            action=action,
+            solver=solver,
+            joint_convention=None,
+            history=history,
+        )
+
+    def _sizes_in_dataset(self) -> dict[str, ImageSize | None]:
+        return {self._renamed(name): size for name, size in self._dataset.cameras.items()} if self._dataset else {}
+
+    def _state_size(self) -> int:
+        return self.inputs.width(STATE) or self._config.input_features[STATE].shape[0]
 
     def _find_dataset(self, source: Source) -> DatasetInfo | None:
         if self._hints.dataset is not None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from taktd.engines.bundle.schema import RelativePath
 from taktd.engines.checkpoint import statistics
@@ -19,6 +19,9 @@ POSTPROCESSOR = "policy_postprocessor.json"
 
 _RENAME = "rename_observations_processor"
 _NEWLINE = "smolvla_new_line_processor"
+_SAME_AS = {"pi0_new_line_processor": _NEWLINE}
+_PROMPT = "pi05_prepare_state_tokenizer_processor_step"
+_RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
 _TOKENIZE = "tokenizer_processor"
 _NORMALIZE = "normalizer_processor"
 _UNNORMALIZE = "unnormalizer_processor"
@@ -54,17 +57,25 @@ class _DeviceStep(Strict):
     float_dtype: Literal["float32", "float"] | None = None
 
 
-class _DisabledStep(Strict):
-    enabled: Literal[False] = False
-    exclude_joints: NoEffect = None
-    action_names: NoEffect = None
+class RelativeStep(Strict):
+    enabled: bool = False
+    exclude_joints: list[str] = Field(default=[])
+    action_names: list[str] | None = None
+
+    def joints(self, count: int) -> list[bool]:
+        """As in LeRobot, a part of a name excludes it, and without names nothing is excluded."""
+        names = [*(self.action_names or ()), *[""] * count][:count]
+        return [not any(part.lower() in name.lower() for part in self.exclude_joints if part) for name in names]
+
+
+class _PromptStep(Strict):
+    max_state_dim: NoEffect = None
+    task_key: Literal["task"] = "task"
 
 
 _HARMLESS: dict[str, type[Strict]] = {
     "to_batch_processor": Strict,
     "device_processor": _DeviceStep,
-    "relative_actions_processor": _DisabledStep,
-    "absolute_actions_processor": _DisabledStep,
 }
 
 
@@ -86,15 +97,33 @@ class Processors:
     tokenizer: TokenizerStep
     inputs: Normalizer
     outputs: Normalizer
+    relative: RelativeStep | None = None
+    state_in_prompt: bool = False
 
 
 def read_processors(source: Source, *, tokenizes: bool = True) -> Processors:
-    needed, optional = ((_TOKENIZE, _NORMALIZE), (_RENAME, _NEWLINE)) if tokenizes else ((_NORMALIZE,), (_RENAME,))
-    before = _read_steps(source, PREPROCESSOR, needed, optional)
-    after = _read_steps(source, POSTPROCESSOR, needed=(_UNNORMALIZE,), optional=())
-    order = list(before)
-    for early, late in ((_RENAME, _NORMALIZE), (_NEWLINE, _TOKENIZE)):
-        if early in before and order.index(early) > order.index(late):
+    needed, textual = ((_TOKENIZE, _NORMALIZE), (_NEWLINE, _PROMPT)) if tokenizes else ((_NORMALIZE,), ())
+    before = _read_steps(source, PREPROCESSOR, needed, (_RENAME, _RELATIVE, *textual))
+    after = _read_steps(source, POSTPROCESSOR, needed=(_UNNORMALIZE,), optional=(_ABSOLUTE,))
+    relative, absolute = (
+        parse(RelativeStep, steps[name].config if name in steps else {}, f"{file}: {name}", CheckpointError)
+        for steps, name, file in ((before, _RELATIVE, PREPROCESSOR), (after, _ABSOLUTE, POSTPROCESSOR))
+    )
+    if relative.enabled != absolute.enabled:
+        raise CheckpointError(f"{_RELATIVE} and {_ABSOLUTE} must both be enabled, or neither; see {PREPROCESSOR}")
+    if _PROMPT in before:
+        parse(_PromptStep, before[_PROMPT].config, f"{PREPROCESSOR}: {_PROMPT}", CheckpointError)
+    order = [*before, *after]
+    pairs = [
+        (_RENAME, _NORMALIZE),
+        (_NEWLINE, _TOKENIZE),
+        (_NORMALIZE, _PROMPT),
+        (_PROMPT, _TOKENIZE),
+        (_NEWLINE, _PROMPT),
+    ]
+    pairs += [(_RENAME, _RELATIVE), (_RELATIVE, _NORMALIZE), (_UNNORMALIZE, _ABSOLUTE)] * relative.enabled
+    for early, late in pairs:
+        if early in order and late in order and order.index(early) > order.index(late):
             raise CheckpointError(f"{PREPROCESSOR}: {early} after {late} is not supported; LeRobot puts it before")
     rename = before[_RENAME].config if _RENAME in before else {}
     tokenizer = NO_TOKENIZER
@@ -107,7 +136,17 @@ def read_processors(source: Source, *, tokenizes: bool = True) -> Processors:
         tokenizer=tokenizer,
         inputs=_read_normalizer(source, PREPROCESSOR, before[_NORMALIZE]),
         outputs=_read_normalizer(source, POSTPROCESSOR, after[_UNNORMALIZE]),
+        relative=relative if relative.enabled else None,
+        state_in_prompt=_PROMPT in before,
     )
+
+
+def processors_without_text(source: Source, config: PolicyConfig, tensors: Tensors) -> Processors:
+    """From its files, or from the weights of a checkpoint that predates those."""
+    tensors.skip(statistics.EMBEDDED_PATTERN)
+    if source.find(PREPROCESSOR) is not None:
+        return read_processors(source, tokenizes=False)
+    return Processors({}, "", NO_TOKENIZER, *embedded_normalizers(config, tensors))
 
 
 def embedded_normalizers(config: PolicyConfig, tensors: Tensors) -> tuple[Normalizer, Normalizer]:
@@ -127,6 +166,7 @@ def _read_steps(source: Source, filename: str, needed: tuple[str, ...], optional
     steps: dict[str, _Step] = {}
     for entry in parse(_Pipeline, source.json(filename), filename, CheckpointError).steps:
         name = str(entry.get("registry_name", entry.get("class")))
+        name = _SAME_AS.get(name, name)
         if name not in (*needed, *optional, *_HARMLESS):
             raise CheckpointError(
                 f"{filename}: the step {name!r} is not supported, and leaving it out could change the actions. "

@@ -6,6 +6,7 @@ from taktd.engines.checkpoint.source import Source
 from taktd.engines.errors import CheckpointError
 
 _AS_SAVED = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_GEMMA = ("GemmaTokenizer", "GemmaTokenizerFast")
 _GPT2 = ("GPT2Tokenizer", "GPT2TokenizerFast")
 
 
@@ -25,6 +26,16 @@ def read_tokenizer(source: Source) -> dict[str, Any]:
             "trim_offsets": True,
             "use_regex": True,
         }
+    elif tokenizer_class in _GEMMA:
+        # The same, and here it keeps tokenizer.json's way of adding <bos>, whatever the settings say.
+        definition["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        definition["pre_tokenizer"] = None
+        definition["model"] = (definition.get("model") or {}) | {
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "dropout": None,
+        }
+        settings = {"split_special_tokens": settings.get("split_special_tokens")}
     elif tokenizer_class not in _AS_SAVED:
         raise CheckpointError(f"{source.name}: tokenizer_class {tokenizer_class!r} is not supported")
     for option in ("add_bos_token", "add_eos_token", "split_special_tokens"):

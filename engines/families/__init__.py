@@ -5,10 +5,17 @@ from collections.abc import Callable
 from taktd.engines.checkpoint.interface import Hints
 from taktd.engines.checkpoint.source import Source
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families import keypoint_flow, sam2, smolvla, tdmpc, wan_vae
+from taktd.engines.families import act, diffusion, keypoint_flow, pi, sam2, smolvla, tdmpc, wan_vae
 from taktd.engines.families.recipe import BackgroundRecipe, Recipe
 
-FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {"smolvla": smolvla.read, "keypoint_flow": keypoint_flow.read}
+FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {
+    "act": act.read,
+    "diffusion": diffusion.read,
+    "pi0": pi.read,
+    "pi05": pi.read,
+    "smolvla": smolvla.read,
+    "keypoint_flow": keypoint_flow.read,
+}
 BackgroundReader = Callable[[Source, Hints], BackgroundRecipe]
 BACKGROUND_FAMILIES: dict[str, BackgroundReader] = {
     "sam2": sam2.read,

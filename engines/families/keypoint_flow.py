@@ -13,6 +13,7 @@ from taktd.engines.checkpoint.processors import Processors, TokenizerStep, embed
 from taktd.engines.checkpoint.source import Source
 from taktd.engines.checkpoint.statistics import EMBEDDED_PATTERN
 from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.checkpoint.weights import read_weights
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.recipe import Recipe, StageRecipe
@@ -49,11 +50,11 @@ class _Config(PolicyConfig):
 
 def read(source: Source, hints: Hints) -> Recipe:
     config = parse(_Config, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
-    tensors = Tensors(source.require("model.safetensors"))
+    tensors = read_weights(source, config, hints)
     tokenizer = TokenizerStep(tokenizer_name=source.name, max_length=config.tokenizer_max_length)
     interface = Interface(source, config, Processors({}, "", tokenizer, *embedded_normalizers(config, tensors)), hints)
     tensors.skip(EMBEDDED_PATTERN)
-    cameras = interface.cameras({name: item for name, item in config.input_features.items() if item.type == "VISUAL"})
+    cameras = interface.cameras(config.cameras)
     if len(cameras) != 1 or cameras[0].trained_size is None:
         raise CheckpointError(f"{source.name}/config.json: keypoint_flow needs one camera, of a known size")
     action = interface.action(config.chunk_size, config.n_action_steps)

@@ -141,6 +141,11 @@ class Graph:
         """Write a loaded graph into the folder that it came from, where it shares the weights file."""
         ir.save(self.model, path)
 
+    def release(self) -> None:
+        """Let go of the weights. A graph is a cycle, which would keep gigabytes until the collector next ran."""
+        for value in self.ir.initializers.values():
+            value.const_value = None
+
     def node(
         self, operator: str, operands: Sequence[Operand], domain: str, attributes: dict[str, Any], outputs: int
     ) -> Sequence[Value]:
@@ -153,14 +158,17 @@ class Graph:
 
     def _take_shared(self, other: Path) -> list[onnx.TensorProto]:
         """Remove the constants that `other` has in its weights file, and return references to those."""
-        stored = (value.const_value for value in ir.load(other).graph.initializers.values())
+        stored = [value.const_value for value in ir.load(other).graph.initializers.values()]
         by_content = {_content(tensor): tensor for tensor in stored if isinstance(tensor, ir.ExternalTensor)}
+        for tensor in by_content.values():
+            tensor.release()
         references = []
         for name, value in list(self.ir.initializers.items()):
             if value.const_value is not None and (twin := by_content.get(_content(value.const_value))) is not None:
                 references.append(ir.serde.serialize_tensor(twin))
                 references[-1].name = name
                 del self.ir.initializers[name]
+                value.const_value = None
         return references
 
     def _fresh_name(self, stem: str) -> str:

@@ -6,17 +6,17 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from taktd.engines.bundle.policy_spec import ImageSize
+from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec
 from taktd.engines.graph.builder import Graph, Value, ints
 
 
-def resize_graph(size: ImageSize, portable: bool = False) -> Graph:
-    """Normalise, shrink or enlarge to `fitted_size`, pad on the left and top, and map [0, 1] to [-1, 1].
+def resize_graph(size: ImageSize, portable: bool = False, *, centred: bool = False) -> Graph:
+    """Normalise, shrink or enlarge to `fitted_size`, pad on the left and top or all round, and map [0, 1] to [-1, 1].
 
     The resize is PyTorch's bilinear one: half-pixel centres, no antialiasing, no rounding back to 8 bits.
     """
     graph = Graph.new("resize", portable=portable)
-    x = _gathered(graph, size) if portable else _resized(graph, size)
+    x = _gathered(graph, size) if portable else _resized(graph, size, centred)
     x = graph.op("Sub", graph.op("Add", x, x), np.array(1, np.float32))
     graph.output("pixels", x, [1, 3, size.height, size.width])
     return graph
@@ -29,6 +29,15 @@ def normalized_frame(graph: Graph, name: str, height: int, width: int, mean: Arr
     return _standardized(graph, x, np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1)))
 
 
+def camera_frames(graph: Graph, spec: PolicySpec, index: int) -> Value:
+    """A new input for one camera of a policy whose fit is `as_trained`, as (ticks, 3, height, width)."""
+    size, scaling = spec.camera_sizes[index], spec.cameras[index].scaling
+    x = graph.input(f"frames_{index}", [spec.history or 1, size.height, size.width, 3], ir.DataType.UINT8)
+    x = graph.op("Transpose", graph.op("Cast", x, to=ir.DataType.FLOAT), perm=[0, 3, 1, 2])
+    mean, std = (255 * np.reshape(values, (3, 1, 1)) for values in (scaling.offset, scaling.scale))
+    return _standardized(graph, x, mean, std)
+
+
 def normalized_vector(graph: Graph, name: str, shape: Sequence[int], mean: ArrayLike, std: ArrayLike) -> Value:
     return _standardized(graph, graph.input(name, shape), mean, std)
 
@@ -37,14 +46,16 @@ def _standardized(graph: Graph, x: Value, mean: ArrayLike, std: ArrayLike) -> Va
     return graph.op("Div", graph.op("Sub", x, np.asarray(mean, np.float32)), np.asarray(std, np.float32))
 
 
-def _resized(graph: Graph, size: ImageSize) -> Value:
+def _resized(graph: Graph, size: ImageSize, centred: bool) -> Value:
     frame = graph.input("frame", ["height", "width", 3], ir.DataType.UINT8)
     fitted = graph.input("fitted_size", [2], ir.DataType.INT64)
     x = graph.op("Cast", graph.op("Transpose", frame, perm=[2, 0, 1]), to=ir.DataType.FLOAT)
     sizes = graph.op("Concat", ints(1, 3), fitted, axis=0)
     x = graph.op("Resize", graph.op("Unsqueeze", x, ints(0)), None, None, sizes, mode="linear")
     missing = graph.op("Sub", ints(size.height, size.width), fitted)
-    return graph.op("Pad", _normalized(graph, x), graph.op("Concat", ints(0, 0), missing, ints(0, 0, 0, 0), axis=0))
+    before = graph.op("Div", missing, ints(2)) if centred else missing
+    pads = graph.op("Concat", ints(0, 0), before, ints(0, 0), graph.op("Sub", missing, before), axis=0)
+    return graph.op("Pad", _normalized(graph, x), pads)
 
 
 def _gathered(graph: Graph, size: ImageSize) -> Value:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.bundle.policy_spec import PolicySpec
-from taktd.engines.graph.builder import Graph, Value
+from taktd.engines.graph.builder import Graph, Value, ints
 
 
 def token_ids(graph: Graph, spec: PolicySpec) -> Value:
@@ -17,3 +17,12 @@ def tokens_present(graph: Graph, spec: PolicySpec) -> Value:
     """(max_tokens,) bool: False for the padding."""
     count = graph.input("token_count", [1], ir.DataType.INT64)
     return graph.op("Less", np.arange(spec.max_tokens, dtype=np.int64), count)
+
+
+def positions_of(graph: Graph, present: Value, slots: int) -> Value:
+    """Of a portable graph's slots, of which an unused one takes none. `present` also becomes an output."""
+    counted, order = graph.op("Cast", present, to=ir.DataType.FLOAT), np.arange(slots)
+    graph.output("present", counted, [slots])
+    # A running sum, without CumSum: TensorRT 10.3 makes that a loop, which a CUDA graph cannot hold.
+    earlier = graph.op("Where", graph.op("Less", order, order[:, None]), counted, np.array(0, np.float32))
+    return graph.op("Cast", graph.op("ReduceSum", earlier, ints(1), keepdims=0), to=ir.DataType.INT64)

@@ -19,7 +19,7 @@ QUANTIZABLE = "taktd.quantizable"
 
 def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quantizable: bool = True) -> Value:
     """x @ weightᵀ + bias, with the weight in PyTorch's (out, in) layout."""
-    product = _marked(graph.op("MatMul", x, weight.T), quantizable)
+    product = marked(graph.op("MatMul", x, weight.T), quantizable)
     return product if bias is None else graph.op("Add", product, bias)
 
 
@@ -66,7 +66,7 @@ def convolve(
 ) -> Value:
     """`pads` come before and after each axis. By default they keep the size."""
     before, after = pads or (weight.shape[-1] // 2,) * 2
-    return _marked(
+    return marked(
         graph.op("Conv", x, weight, bias, strides=[stride] * 2, pads=[before, before, after, after]), quantizable
     )
 
@@ -76,7 +76,7 @@ def convolution(graph: Graph, x: Value, tensors: Tensors, shape: tuple[int, int,
     return convolve(graph, x, tensors.take("weight", *shape), tensors.take("bias", shape[0]), **options)
 
 
-def _marked(result: Value, quantizable: bool) -> Value:
+def marked(result: Value, quantizable: bool) -> Value:
     if quantizable and (node := result.producer()) is not None:
         node.metadata_props[QUANTIZABLE] = "1"
     return result
@@ -95,8 +95,16 @@ def layer_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float)
     return graph.op("LayerNormalization", x, tensors.take("weight", width), tensors.take("bias", width), epsilon=eps)
 
 
+def standardized(graph: Graph, x: Value, groups: int, eps: float) -> Value:
+    """Each group of (batch, groups, values) to a mean of 0 and a variance of 1."""
+    return graph.op("InstanceNormalization", x, np.ones(groups, np.float32), np.zeros(groups, np.float32), epsilon=eps)
+
+
 def rms_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
-    gain = tensors.take("weight", width)
+    return rms_scaled(graph, x, tensors.take("weight", width), eps)
+
+
+def rms_scaled(graph: Graph, x: Value, gain: Floats, eps: float) -> Value:
     if graph.portable:
         return portable.rms_norm(graph, x, gain, eps)
     return graph.op("RMSNormalization", x, gain, epsilon=eps)

@@ -1,4 +1,4 @@
-"""The SigLIP vision transformer, as SmolVLM has it."""
+"""The SigLIP vision transformer, as SmolVLM and PaliGemma have it."""
 
 from typing import Literal
 
@@ -23,6 +23,8 @@ class SiglipConfig(BaseModel):
     patch_size: PositiveInt = 32
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     layer_norm_eps: PositiveFloat = 1e-6
+    fixed_positions: bool = False
+    """PaliGemma's takes only its own size. SmolVLM's maps any grid to the positions that it knows."""
 
 
 def siglip(graph: Graph, pixels: Value, tensors: Tensors, config: SiglipConfig, grid: tuple[int, int]) -> Value:
@@ -39,7 +41,9 @@ def _embed_patches(graph: Graph, pixels: Value, tensors: Tensors, config: Siglip
     kernel = tensors.take("patch_embedding.weight", width, 3, patch, patch)
     x = graph.op("Conv", pixels, kernel, tensors.take("patch_embedding.bias", width), strides=[patch, patch])
     x = graph.op("Transpose", graph.reshape(x, 1, width, -1), perm=[0, 2, 1])
-    rows, columns = (_nearest_trained_positions(count, side) for count in grid)
+    rows, columns = (
+        np.arange(side) if config.fixed_positions else _nearest_trained_positions(count, side) for count in grid
+    )
     table = tensors.take("position_embedding.weight", side * side, width)
     return graph.op("Add", x, table[(rows[:, None] * side + columns).ravel()])
 

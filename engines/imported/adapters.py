@@ -1,5 +1,8 @@
 """The graphs on either side of a user's file, between its tensors and taktd's."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -11,25 +14,41 @@ from taktd.engines.imported.description import Description
 from taktd.engines.imported.model_file import ModelFile
 from taktd.engines.imported.spec import per_value
 
-NAMESPACE = "model."
+NAMESPACE, STEP_NAMESPACE = "model.", "step."
 
 
-def inputs_graph(description: Description, model: ModelFile, spec: PolicySpec) -> Graph:
-    graph, size = Graph.new("inputs", portable=True), spec.images.size
-    if spec.encoder:
-        seen = graph.input("latents", [1, *spec.encoder.latent_shape])
-    else:
-        seen = graph.input("pixels", [len(spec.cameras), 3, size.height, size.width])
-    present = instruction.tokens_present(graph, spec) if spec.instruction else None
-    for name, tensor in description.inputs.items():
+def inputs_graph(part: kinds.Part, models: Sequence[ModelFile], spec: PolicySpec) -> Graph:
+    """`models` are the first file's and, if there is one, the step's."""
+    graph, size, is_step = Graph.new("inputs", portable=True), spec.images.size, isinstance(part, kinds.Step)
+    model, namespace = (models[1], STEP_NAMESPACE) if is_step else (models[0], NAMESPACE)
+    known: dict[str, Value] = {}
+
+    def given(name: str, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:
+        if name not in known:
+            known[name] = graph.input(name, shape, dtype)
+        return known[name]
+
+    reads_text = any(isinstance(tensor, kinds.TokenIds | kinds.TokenMask) for tensor in part.inputs.values())
+    present = instruction.tokens_present(graph, spec) if reads_text else None
+    for name, tensor in part.inputs.items():
         dtype = ir.DataType.from_numpy(model.dtypes[name])
         if isinstance(tensor, kinds.Image):
-            x = _images(graph, seen, tensor, spec)
+            x = _images(graph, given("pixels", [len(spec.cameras), 3, size.height, size.width]), tensor, spec)
             x = x if dtype.is_floating_point() else graph.op("Round", x)
         elif isinstance(tensor, kinds.Latent):
-            x = seen
+            assert spec.encoder is not None
+            x = given("latents", [1, *spec.encoder.latent_shape])
+        elif isinstance(tensor, kinds.Context):
+            source = tensor.of or name
+            x = given(NAMESPACE + source, tensor.shape, ir.DataType.from_numpy(models[0].dtypes[source]))
+            x = graph.op("Cast", x, to=dtype)
+        elif isinstance(tensor, kinds.Time):
+            assert isinstance(part, kinds.Step)
+            times = (part.noise_time + np.arange(part.steps) * part.step_size).astype(np.float32)
+            table = np.repeat(times, math.prod(tensor.shape)).reshape(part.steps, -1)
+            x = graph.op("Gather", table, given("step", [1], ir.DataType.INT64))
         elif isinstance(tensor, kinds.State):
-            x = _widened(graph, graph.input("state", [1, 1, spec.state.size]), 1, tensor.shape[-1] - spec.state.size)
+            x = _widened(graph, given("state", [1, 1, spec.state.size]), 1, tensor.shape[-1] - spec.state.size)
         elif isinstance(tensor, kinds.TokenIds):
             x = graph.op("Where", present, instruction.token_ids(graph, spec), ints(tensor.pad_id))
         elif isinstance(tensor, kinds.TokenMask):
@@ -37,18 +56,23 @@ def inputs_graph(description: Description, model: ModelFile, spec: PolicySpec) -
         elif isinstance(tensor, kinds.Constant):
             x = graph.constant(np.full(tensor.shape, tensor.value, np.float32))
         else:
-            x = graph.input("noisy_actions", [1, *spec.noise_shape])
-        graph.output(NAMESPACE + name, graph.reshape(x, *tensor.shape), tensor.shape, dtype)
+            x = given("noisy_actions", [1, *spec.noise_shape])
+        graph.output(namespace + name, graph.reshape(x, *tensor.shape), tensor.shape, dtype)
     return graph
 
 
 def outputs_graph(description: Description, model: ModelFile, spec: PolicySpec) -> Graph:
     graph, (rows, width) = Graph.new("outputs", portable=True), spec.noise_shape
-    ((name, tensor),) = description.of_kind(kinds.Actions).items()
-    x = graph.input(NAMESPACE + name, tensor.shape, ir.DataType.from_numpy(model.dtypes[name]))
+    ((name, tensor),) = (item for item in description.parts[-1].outputs.items() if isinstance(item[1], kinds.Actions))
+    x = graph.input(
+        (STEP_NAMESPACE if description.step else NAMESPACE) + name,
+        tensor.shape,
+        ir.DataType.from_numpy(model.dtypes[name]),
+    )
     x = graph.reshape(graph.op("Cast", x, to=ir.DataType.FLOAT), 1, rows, -1)
     x = _widened(graph, x, rows, width - tensor.shape[-1])
-    graph.output("velocity", graph.op("Sub", x, graph.input("noisy_actions", [1, rows, width])), [1, rows, width])
+    x = x if description.step else graph.op("Sub", x, graph.input("noisy_actions", [1, rows, width]))
+    graph.output("velocity", x, [1, rows, width])
     return graph
 
 

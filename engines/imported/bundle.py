@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
-from taktd.engines.bundle.manifest import FORMAT_VERSION, Manifest, Stage, Tolerance, Variant
+from taktd.engines.bundle.manifest import FORMAT_VERSION, Manifest, Role, Stage, Tolerance, Variant
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle, open_bundle, record_files, staged_bundle, write_manifest
 from taktd.engines.documents import read_json
@@ -56,9 +57,12 @@ def import_model(
     tolerance = tolerance or DEFAULT_TOLERANCE[description.precision]
     with staged_bundle(destination, replace=replace) as folder:
         progress(f"Reading {description.file}")
-        model = read_model_file(beside(path, description.file))
+        models = [read_model_file(beside(path, part.file)) for part in description.parts]
+        model = models[0]
+        if len({is_plan(each.path) for each in models}) > 1:
+            raise CheckpointError(f"{path}: the two files must both be ONNX, or both be TensorRT plans")
         encoder = _open_encoder(description, path)
-        spec = policy_spec(description, model, path, encoder)
+        spec = policy_spec(description, models, path, encoder)
         for tokens in description.of_kind(TokenIds).values():
             tokenizer = read_json(beside(path, tokens.tokenizer), CheckpointError)
             unpadded = tokenizer | {"padding": None, "truncation": None}
@@ -67,7 +71,7 @@ def import_model(
         if cases and not chosen.answered:
             needed = "'action'" if spec.solver.noise_law == "none" else "'action' and 'noise'"
             raise CheckpointError(f"--cases: the first cases in {cases} lack {needed}, so they would check nothing.")
-        stages, backends, notes = _write_stages(description, model, spec, folder)
+        stages, backends, notes = _write_stages(description, models, spec, folder)
 
         tensorrt = tensorrt_for(model.path) if is_plan(model.path) else None
         backend: Backend = tensorrt or (CpuBackend() if "cpu" in backends else EmulatingBackend())
@@ -122,31 +126,34 @@ def _open_encoder(description: Description, path: Path) -> Bundle | None:
 
 
 def _write_stages(
-    description: Description, model: ModelFile, spec: PolicySpec, folder: Path
+    description: Description, models: Sequence[ModelFile], spec: PolicySpec, folder: Path
 ) -> tuple[list[Stage], list[str], list[str]]:
     """The stages, the backends that can run them, and notes."""
-    suffix = "plan" if is_plan(model.path) else "onnx"
-    stages = [
-        Stage(name="resize", role="camera", file="imported/resize.onnx"),
-        Stage(name="inputs", role="step", file="imported/inputs.onnx"),
-        Stage(name="model", role="step", file=f"imported/model.{suffix}", namespace=adapters.NAMESPACE),
-        Stage(name="outputs", role="step", file="imported/outputs.onnx"),
-    ]
-    resize, inputs, own, outputs = (folder / stage.file for stage in stages)
-    if spec.encoder:
-        del stages[0]
-    else:
-        resize_graph(spec.images.size, portable=True).save(resize)
-    adapters.inputs_graph(description, model, spec).save(inputs)
-    adapters.outputs_graph(description, model, spec).save(outputs)
-    if is_plan(model.path):
-        shutil.copyfile(model.path, own)
-        return stages, ["tensorrt"], []
+    stages, graphs, are_plans = [], [], is_plan(models[0].path)
 
-    graph, precision = load_onnx(model.path), description.precision
-    for value in (*graph.ir.inputs, *graph.ir.outputs):
-        value.shape = ir.Shape(description.tensors[str(value.name)].shape)
-    refuse_own_noise(graph, model.path)
-    backends, notes = backends_for([graph], precision, model.path)
-    graph.save(own)
+    def added(name: str, role: Role, suffix: str = "onnx", namespace: str = "") -> Path:
+        stages.append(Stage(name=name, role=role, file=f"imported/{name}.{suffix}", namespace=namespace))
+        return folder / stages[-1].file
+
+    if not spec.encoder:
+        resize_graph(spec.images.size, portable=True).save(added("resize", "camera"))
+    for part, model in zip(description.parts, models, strict=True):
+        is_step = part is description.step
+        role: Role = "step" if part is description.parts[-1] else "encode"
+        adapters.inputs_graph(part, models, spec).save(added("step_inputs" if is_step else "inputs", role))
+        namespace = adapters.STEP_NAMESPACE if is_step else adapters.NAMESPACE
+        own = added("step" if is_step else "model", role, "plan" if are_plans else "onnx", namespace)
+        if are_plans:
+            shutil.copyfile(model.path, own)
+            continue
+        graphs.append((graph := load_onnx(model.path), own))
+        for value in (*graph.ir.inputs, *graph.ir.outputs):
+            value.shape = ir.Shape(part.tensors[str(value.name)].shape)
+        refuse_own_noise(graph, model.path)
+    adapters.outputs_graph(description, models[-1], spec).save(added("outputs", "step"))
+    if are_plans:
+        return stages, ["tensorrt"], []
+    backends, notes = backends_for([graph for graph, _ in graphs], description.precision, models[0].path)
+    for graph, own in graphs:
+        graph.save(own)
     return stages, backends, notes

@@ -78,6 +78,18 @@ class Constant(Tensor):
     value: _Number
 
 
+class Context(Tensor):
+    """What the first file gives to the step. As the step's input, `of` names that output if its name differs."""
+
+    kind: Literal["context"]
+    of: str | None = None
+
+
+class Time(Tensor):
+    kind: Literal["time"]
+    shape: list[PositiveInt]
+
+
 class Actions(Normalized):
     kind: Literal["actions"]
     size: PositiveInt
@@ -92,24 +104,48 @@ class Unused(Tensor):
     shape: list[PositiveInt]
 
 
-Input = Image | Latent | State | TokenIds | TokenMask | Noise | Constant
+Input = Image | Latent | State | TokenIds | TokenMask | Noise | Constant | Context | Time
 Kind = TypeVar("Kind", bound=Tensor)
 
 
-class Description(Section):
-    format_version: Literal[1]
-    kind: Literal["policy"] = "policy"
+class Part(Section):
+    """One file."""
+
     file: str
-    precision: Precision
     inputs: dict[str, Annotated[Input, Field(discriminator="kind")]]
-    outputs: dict[str, Annotated[Actions | Unused, Field(discriminator="kind")]]
+    outputs: dict[str, Annotated[Actions | Context | Unused, Field(discriminator="kind")]]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {**self.inputs, **self.outputs}
 
+
+class Step(Part):
+    """Its `noise` is the chunk so far, and its `actions` are that chunk's velocity."""
+
+    steps: Annotated[PositiveInt, Field(le=1000)]
+    noise_time: _Number
+    actions_time: _Number
+
+    @property
+    def step_size(self) -> float:
+        return (self.actions_time - self.noise_time) / self.steps
+
+
+class Description(Part):
+    format_version: Literal[1]
+    kind: Literal["policy"] = "policy"
+    precision: Precision
+    step: Step | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self, self.step] if self.step else [self]
+
     def of_kind(self, kind: type[Kind]) -> dict[str, Kind]:
-        return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, kind)}
+        """Of both files."""
+        of_step = {f"step.{name}": tensor for name, tensor in (self.step.tensors if self.step else {}).items()}
+        return {name: tensor for name, tensor in (self.tensors | of_step).items() if isinstance(tensor, kind)}
 
 
 def read_description(path: Path) -> Description:

@@ -1,7 +1,7 @@
 """From a user's manifest to a policy's specification, with every contradiction refused."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from taktd.engines.arrays import Shape
@@ -31,9 +31,12 @@ class _ContradictionError(Exception):
     """Gets the manifest's path on its way out."""
 
 
-def policy_spec(description: Description, model: ModelFile, path: Path, encoder: Bundle | None = None) -> PolicySpec:
+def policy_spec(
+    description: Description, models: Sequence[ModelFile], path: Path, encoder: Bundle | None = None
+) -> PolicySpec:
     try:
-        _check_against_file(description, model)
+        _check_against_files(description, models)
+        _check_step(description)
         return parse(PolicySpec, _fields(description, encoder), path, CheckpointError)
     except _ContradictionError as error:
         raise CheckpointError(f"{path}: {error}") from None
@@ -66,11 +69,38 @@ def chunk_shape(tensor: kinds.Tensor) -> tuple[int, int]:
     return math.prod(tensor.shape[:-1]), tensor.shape[-1]
 
 
-def _check_against_file(description: Description, model: ModelFile) -> None:
-    if model.precision not in (None, description.precision):
-        raise _ContradictionError(f"precision is {description.precision}, but {model.path.name} is {model.precision}")
-    _check_side("inputs", description.inputs, model.inputs, model)
-    _check_side("outputs", description.outputs, model.outputs, model)
+def _check_against_files(description: Description, models: Sequence[ModelFile]) -> None:
+    if all(model.precision not in (None, description.precision) for model in models):
+        found = f"{models[0].path.name} is {models[0].precision}"
+        raise _ContradictionError(f"precision is {description.precision}, but {found}")
+    for part, model in zip(description.parts, models, strict=True):
+        if description.precision == "fp32" and model.precision not in (None, "fp32"):
+            raise _ContradictionError(f"precision is fp32, but {model.path.name} is {model.precision}")
+        _check_side("inputs", part.inputs, model.inputs, model)
+        _check_side("outputs", part.outputs, model.outputs, model)
+
+
+def _check_step(description: Description) -> None:
+    step, of_step = description.step, (kinds.Noise, kinds.Time, kinds.Actions)
+    if step is None:
+        if misplaced := description.of_kind(kinds.Context) | description.of_kind(kinds.Time):
+            raise _ContradictionError(f"{listing(misplaced)} is for a policy with a [step] table")
+        return
+    misplaced_names = [name for name, tensor in description.tensors.items() if isinstance(tensor, of_step)]
+    misplaced_names += [name for name, tensor in description.inputs.items() if isinstance(tensor, kinds.Context)]
+    if misplaced_names:
+        raise _ContradictionError(f"with a [step] table, {listing(misplaced_names)} belongs to the step")
+    noise, actions = _required(description, kinds.Noise, "noise"), _required(description, kinds.Actions, "actions")
+    if chunk_shape(noise) != chunk_shape(actions) or not step.step_size:
+        raise _ContradictionError("the step's noise and actions need one shape, and its two times must differ")
+    for name, tensor in step.inputs.items():
+        if isinstance(tensor, kinds.Context):
+            given = description.outputs.get(tensor.of or name)
+            if not isinstance(given, kinds.Context) or given.shape != tensor.shape:
+                raise _ContradictionError(
+                    f"the step's {name!r} needs an output of {description.file} of the kind context and the shape "
+                    f"{tensor.shape}. If its name differs, say which with `of`."
+                )
 
 
 def _check_side(side: str, given: Mapping[str, kinds.Tensor], found: Mapping[str, Shape], model: ModelFile) -> None:
@@ -119,10 +149,10 @@ def _fields(description: Description, encoder: Bundle | None) -> dict[str, objec
         },
         "action": _joints(actions, actions.joints)
         | {"rows": rows, "execute_rows": actions.execute_rows or rows, "fps": actions.fps, "space": actions.space},
-        # The file gives the finished chunk, which is one whole step from wherever the solver starts.
+        # A single file gives the finished chunk, which is one whole step from wherever the solver starts.
         "solver": {
-            "steps": 1,
-            "step_size": 1,
+            "steps": description.step.steps if description.step else 1,
+            "step_size": description.step.step_size if description.step else 1,
             "noise_law": noise.law if noise else "none",
             "width": chunk_shape(noise)[1] if noise else width,
         },
@@ -185,7 +215,8 @@ def _joints(tensor: kinds.State | kinds.Actions, names: list[str] | None) -> dic
 
 def _single(description: Description, kind: type[Kind], label: str) -> Kind | None:
     found = description.of_kind(kind)
-    if len(found) > 1:
+    # Both files may read the state, if they agree on it.
+    if len(found) > 1 and not (description.step and len({repr(tensor) for tensor in found.values()}) == 1):
         raise _ContradictionError(f"only one tensor may be of the kind {label}, not {listing(found)}")
     return next(iter(found.values()), None)
 

@@ -33,7 +33,9 @@ def fitted_size(name: str, frame: Frame, images: Images) -> tuple[int, int]:
     target = images.size
     if images.fit == "exact" and (height, width) != (target.height, target.width):
         raise InputError(f"{name!r}: expected a frame of {target.height}x{target.width}, got {height}x{width}")
-    if images.fit != "pad_top_left":
+    if images.fit == "as_trained":
+        return height, width
+    if images.fit in ("stretch", "exact"):
         return target.height, target.width
     # LeRobot's arithmetic, rounding included: it sometimes comes out one pixel short.
     ratio = max(width / target.width, height / target.height)

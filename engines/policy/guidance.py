@@ -1,7 +1,8 @@
 """Real-time chunking: the rows that a robot still has queued steer the solver, so that the new chunk continues them.
 
 This is the forward-only form that LeRobot runs, with its exponential mask. It takes the velocity as constant, so it
-needs no backward graph and works around any step stage.
+needs no backward graph and works around any step stage. Diffusion has no such velocity, so there the rows are blended
+into the finished chunk.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Prefix:
 
 
 class Guidance:
-    def __init__(self, prefix: Prefix, spec: PolicySpec) -> None:
+    def __init__(self, prefix: Prefix, spec: PolicySpec, origin: Floats | float = 0.0) -> None:
         action, shape = spec.action, np.shape(prefix.actions)
         if len(shape) != 2 or not 1 <= shape[0] <= action.rows:
             raise InputError(f"'prefix': expected 1 to {action.rows} rows of {action.size} joints, got shape {shape}")
@@ -36,7 +37,7 @@ class Guidance:
         self.target = np.zeros(spec.noise_shape, np.float32)
         self.weights = np.zeros(spec.noise_shape, np.float32)
         self.weights[: len(rows)] = row_weights(prefix.delay_rows, len(rows))[:, None]
-        normalized = joints.normalize_actions(rows, spec)
+        normalized = joints.normalize_actions(np.asarray(rows - origin, np.float32), spec)
         self.target[: len(rows), : action.size] = np.nan_to_num(normalized)
         self.weights[:, : action.size] *= ~np.isnan(normalized[0])
 
@@ -44,6 +45,9 @@ class Guidance:
         """What to add to the solver's own `increment` of `actions` at this step."""
         finished = actions + np.float32(self._steps - step) * increment
         return np.float32(strength(step, self._steps) / self._steps) * self.weights * (self.target - finished)
+
+    def blended_into(self, chunk: Floats) -> Floats:
+        return chunk + self.weights[: len(chunk)] * (self.target[: len(chunk)] - chunk)
 
 
 def row_weights(delay_rows: int, rows: int) -> Array:

@@ -20,12 +20,21 @@ def normalize_state(state: Floats, spec: PolicySpec) -> Floats:
     # In float64, because a joint that never moved in training has a scale of 5e-9.
     scaling = spec.state.scaling
     values = (state.astype(np.float64) - scaling.offset) / scaling.scale
+    if scaling.mode not in ("IDENTITY", "MEAN_STD"):  # A hair below -1 would be another of π0.5's tokens.
+        values[state == np.subtract(scaling.offset, scaling.scale).astype(np.float32)] = -1
     if spec.joint_convention == "pi_aloha":
-        values[_MIRRORED] *= -1
-        finger_m = _from_unit(values[_GRIPPERS], _FINGER_RANGE_M)
+        values[..., _MIRRORED] *= -1
+        finger_m = _from_unit(values[..., _GRIPPERS], _FINGER_RANGE_M)
         sine = (_HORN_M**2 + finger_m**2 - _LINK_M**2) / (2 * _HORN_M * finger_m)
-        values[_GRIPPERS] = _to_unit(np.arcsin(sine.clip(-1, 1)), _MODEL_RANGE_RAD)
+        values[..., _GRIPPERS] = _to_unit(np.arcsin(sine.clip(-1, 1)), _MODEL_RANGE_RAD)
     return np.asarray(values, np.float32)
+
+
+def action_origin(state: Floats, spec: PolicySpec) -> Floats:
+    """What the model's actions are measured from: the newest state for some joints, and else zero."""
+    if spec.action.added_to_state is None:
+        return np.zeros(spec.action.size, np.float32)
+    return np.where(spec.action.added_to_state, np.atleast_2d(state)[-1, : spec.action.size], np.float32(0))
 
 
 def unnormalize_actions(actions: Floats, spec: PolicySpec) -> Floats:

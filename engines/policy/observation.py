@@ -20,6 +20,7 @@ _MAX_INDICES_SHOWN = 8
 class View:
     camera: Camera
     frame: Frame
+    """If the fit is `as_trained`, the ticks are on a first axis."""
     fitted_size: tuple[int, int]
 
 
@@ -28,7 +29,8 @@ class Observation:
     views: list[View]
     """In the model's camera order, whatever order they came in."""
     state: Floats
-    instruction: str
+    instruction: str | Array
+    """Text, or the token ids that a client has made of it."""
     warnings: list[str]
 
 
@@ -40,14 +42,17 @@ def check_observation(raw: RawObservation, spec: PolicySpec) -> Observation:
 
     views = []
     for camera in spec.cameras:
-        if (sent := sent_as.get(camera.name)) is not None:
+        if (sent := sent_as.get(camera.name)) is not None and spec.images.fit == "as_trained":
+            views.append(_view_as_trained(sent, raw[sent], camera, spec.history))
+        elif sent is not None:
             frame = as_frame(sent, _array(sent, raw[sent]))
             views.append(View(camera, frame, fitted_size(sent, frame, spec.images)))
             warnings += _aspect_warnings(sent, frame, camera)
 
     instruction = _text(spec.instruction.name, raw[sent_as[spec.instruction.name]]) if spec.instruction else ""
     sent = sent_as[spec.state.name]
-    return Observation(views, check_numbers(sent, raw[sent], (spec.state.size,)), instruction, warnings)
+    ticks = [check_numbers(sent, tick, (spec.state.size,)) for tick in _ticks(sent, raw[sent], 1, spec.history)]
+    return Observation(views, np.stack(ticks) if spec.history else ticks[0], instruction, warnings)
 
 
 def check_numbers(name: str, value: Array | str, shape: tuple[int, ...]) -> Floats:
@@ -61,6 +66,28 @@ def check_numbers(name: str, value: Array | str, shape: tuple[int, ...]) -> Floa
         found = ", ".join(f"{array.flat[place]} at index {place}".replace("nan", "NaN") for place in places)
         raise InputError(f"{name!r}: expected finite float32 numbers, got {found}")
     return numbers
+
+
+def _ticks(name: str, value: Array | str, axes: int, history: int | None) -> list[Array]:
+    """`axes` are those of one tick. One observation is never repeated here: mid-episode that would be a wrong past."""
+    array = _array(name, value)
+    if history is None or (history == 1 and array.ndim == axes):
+        return [array]
+    if array.ndim != axes + 1 or len(array) != history:
+        raise InputError(
+            f"{name!r}: expected the last {history} ticks on a first axis, the oldest first; got shape {array.shape}. "
+            "At an episode's start, repeat the first. A Controller does all that."
+        )
+    return list(array)
+
+
+def _view_as_trained(name: str, value: Array | str, camera: Camera, history: int | None) -> View:
+    frames, size = [as_frame(name, tick) for tick in _ticks(name, value, 3, history)], camera.trained_size
+    assert size is not None
+    if frames[0].shape[:2] != (size.height, size.width):
+        came = "x".join(map(str, frames[0].shape[:2]))
+        raise InputError(f"{name!r}: expected a frame of {size.height}x{size.width}, as in training; got {came}")
+    return View(camera, np.stack(frames) if len(frames) > 1 else frames[0][None], (size.height, size.width))
 
 
 def _match_names(raw: RawObservation, spec: PolicySpec) -> dict[str, str]:
@@ -87,8 +114,8 @@ def _always_read(spec: PolicySpec) -> list[str]:
     return [spec.state.name, *([spec.instruction.name] if spec.instruction else [])]
 
 
-def _text(name: str, value: Array | str) -> str:
-    if not isinstance(value, str):
+def _text(name: str, value: Array | str) -> str | Array:
+    if not isinstance(value, str) and not (value.dtype == np.int32 and value.ndim == 1):
         raise InputError(f"{name!r}: expected text, got {value.dtype} {value.shape}")
     return value
 

@@ -1,4 +1,4 @@
-"""A flow-matching policy: encode the observation once, then run the solver over the result."""
+"""A policy: encode the observation once, then run the solver over the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from taktd.engines.errors import InferenceError
 from taktd.engines.policy import joints
 from taktd.engines.policy.guidance import Guidance, Prefix
 from taktd.engines.policy.instruction import InstructionEncoder
-from taktd.engines.policy.noise import draw_noise
-from taktd.engines.policy.observation import RawObservation, check_numbers, check_observation
+from taktd.engines.policy.noise import checked_noise, draw_noise
+from taktd.engines.policy.observation import RawObservation, check_observation
 from taktd.engines.policy.runner import Runner
 from taktd.engines.policy.tensors import Inputs, camera_tensors, shared_tensors
 from taktd.engines.policy.wiring import check_wiring, tensors_read
@@ -77,20 +77,27 @@ class Policy:
         """On a CPU, several may be under way at once."""
         spec = self.spec
         observation = check_observation(raw, spec)
-        ids, state = self._instructions.encode(observation.instruction), joints.normalize_state(observation.state, spec)
+        state, origin = joints.normalize_state(observation.state, spec), joints.action_origin(observation.state, spec)
+        ids = self._instructions.encode(observation.instruction, state)
+        start, step_noise = checked_noise(self.draw_noise() if noise is None else noise, spec)
+        guidance, is_flow = None if prefix is None else Guidance(prefix, spec, origin), spec.solver.method == "flow"
         inputs = Inputs(
-            cameras=[camera_tensors(view, spec.images.size, self._wanted) for view in observation.views],
-            shared=shared_tensors(spec, ids, state, len(observation.views), self._wanted),
-            noise=self.draw_noise() if noise is None else check_numbers("noise", noise, spec.noise_shape),
-            guidance=None if prefix is None else Guidance(prefix, spec),
+            cameras=[camera_tensors(view, spec.images, self._wanted) for view in observation.views],
+            shared=shared_tensors(spec, ids, state, observation.views, self._wanted),
+            noise=start,
+            guidance=guidance if is_flow else None,
         )
+        if step_noise is not None:
+            inputs.shared["step_noise"] = step_noise
         if self._encoder is not None:
             frames = {view.camera.name: view.frame for view in observation.views}
             latent = yield from self._encoder.encoding(frames | {spec.state.name: observation.state})
             inputs.shared["latents"] = latent[None]
         actions, latents = yield from self.runner.solve(inputs, with_latents)
         yield Step("finish")
-        actions = joints.unnormalize_actions(actions, spec)
+        actions = actions[spec.solver.first_row :][: spec.action.rows]
+        actions = guidance.blended_into(actions) if guidance and not is_flow else actions
+        actions = joints.unnormalize_actions(actions, spec) + origin
         if not np.isfinite(actions).all():
             raise InferenceError("the model gave NaN or infinite actions. Check that the state is in training's units.")
         return Prediction(actions, latents, observation.warnings)

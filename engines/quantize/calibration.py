@@ -69,6 +69,7 @@ class _ProbedSession:
         _add_probes(graph)
         probed_path = path.with_suffix(".probed.onnx")
         graph.save_without_weights(probed_path)
+        graph.release()
         self._session = CpuBackend().load(probed_path, shares_memory=True)
         self.inputs = self._session.inputs
         self.outputs = {name: shape for name, shape in self._session.outputs.items() if name in own_outputs}

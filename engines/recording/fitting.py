@@ -18,13 +18,16 @@ def fitted_to(spec: PolicySpec, recorded: Recorded) -> Replayable:
         raise CaseError(f"{recorded} has {loaded.actions.shape[1]} joints, and the bundle has {spec.action.size}.")
     columns = _columns(recorded, request.action_joints, spec.action.names)
     state = observation.get(name := request.state_name or "")
-    if isinstance(state, np.ndarray) and state.shape == (spec.state.size,):
-        observation[name] = state[_columns(recorded, request.state_joints, spec.state.names)]
+    if isinstance(state, np.ndarray) and state.shape[-1:] == (spec.state.size,):
+        observation[name] = state[..., _columns(recorded, request.state_joints, spec.state.names)]
     prefix = loaded.prefix and replace(loaded.prefix, actions=np.asarray(loaded.prefix.actions)[:rows, columns])
-    noise = loaded.noise
+    noise, shapes = (
+        loaded.noise,
+        [spec.noise_shape, *[(1 + spec.solver.steps, *spec.noise_shape)] * (spec.solver.method == "ddpm")],
+    )
     if spec.solver.noise_law == "none":
         noise = np.zeros(spec.noise_shape, np.float32)
-    elif noise is not None and (noise.shape != spec.noise_shape or request.noise_law != spec.solver.noise_law):
+    elif noise is not None and (noise.shape not in shapes or request.noise_law != spec.solver.noise_law):
         noise = None
     return Replayable(request, observation, noise, prefix, loaded.actions[:rows, columns])
 

@@ -42,6 +42,8 @@ class Input(Part):
     array: Packed | None = None
     topic: str | None = None
     """Where the image with this message's sequence number is."""
+    ticks: int | None = None
+    """If that image is a history: how many frames it has, the oldest at the top."""
 
 
 class Row(Part):

@@ -68,7 +68,8 @@ class Recorded:
             for entry in request.observation:
                 if entry.topic is not None:
                     place = self.images[entry.topic]
-                    observation[entry.name] = _frame(place.schema, _data(records, place))
+                    frame = _frame(place.schema, _data(records, place))
+                    observation[entry.name] = frame.reshape(entry.ticks, -1, *frame.shape[1:]) if entry.ticks else frame
                 elif entry.array is not None or entry.text is not None:
                     observation[entry.name] = entry.array.array() if entry.array else str(entry.text)
             prefix = Prefix(matrix_of(request.prefix), max(request.delay_rows or 0, 0)) if request.prefix else None

@@ -10,7 +10,9 @@ from taktd.engines.bundle.manifest import Calibration
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError, InputError
 from taktd.engines.policy.instruction import InstructionEncoder
-from taktd.engines.policy.observation import check_numbers, check_observation
+from taktd.engines.policy.joints import normalize_state
+from taktd.engines.policy.noise import checked_noise
+from taktd.engines.policy.observation import check_observation
 from taktd.engines.verify.cases import Case, CaseSource, case_sources, read_case_for
 from taktd.engines.verify.synthetic import synthetic_cases
 
@@ -94,9 +96,10 @@ def held_out(pool: list[Digested], stored: list[Digested]) -> tuple[list[Digeste
 
 def _checked(case: Case, spec: PolicySpec, instructions: InstructionEncoder) -> Case:
     try:
-        instructions.encode(check_observation(case.observation, spec).instruction)
+        observation = check_observation(case.observation, spec)
+        instructions.encode(observation.instruction, normalize_state(observation.state, spec))
         if case.noise is not None:
-            check_numbers("noise", case.noise, spec.noise_shape)
+            checked_noise(case.noise, spec)
     except InputError as error:
         raise CaseError(f"{case.name}: {error}") from error
     return case

@@ -8,6 +8,7 @@ import numpy as np
 from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, State
 from taktd.engines.policy.instruction import InstructionEncoder
+from taktd.engines.policy.joints import normalize_state
 from taktd.engines.policy.noise import draw_noise
 from taktd.engines.verify.cases import Case
 
@@ -28,13 +29,17 @@ def synthetic_cases(spec: PolicySpec, instructions: InstructionEncoder, seed: in
     rng = np.random.default_rng(seed)
     cameras = [camera for camera in spec.cameras if camera.required] or spec.cameras[:1]
     for index in itertools.count():
-        observation: dict[str, Array | str] = {
-            spec.robot_name(camera.name): tabletop(rng, camera.trained_size or _COMMON_CAMERA) for camera in cameras
-        }
-        observation[spec.robot_name(spec.state.name)] = _state(rng, spec.state)
+        frames = {camera.name: tabletop(rng, camera.trained_size or _COMMON_CAMERA) for camera in cameras}
+        state = _state(rng, spec.state)
+        if spec.history:  # Slow motion: the scene drifts by two pixels in each tick.
+            ages = range(spec.history)[::-1]
+            frames = {name: np.stack([np.roll(frame, 2 * age, 1) for age in ages]) for name, frame in frames.items()}
+            state = state + np.float32(0.02) * np.outer(ages, _state(rng, spec.state) - state).astype(np.float32)
+        observation: dict[str, Array | str] = {spec.robot_name(name): frame for name, frame in frames.items()}
+        observation[spec.robot_name(spec.state.name)] = state
         if spec.instruction:
             words = _INSTRUCTIONS[(seed + index) % len(_INSTRUCTIONS)].split()
-            while words and instructions.count(" ".join(words)) > spec.max_tokens:
+            while words and instructions.count(" ".join(words), normalize_state(state, spec)) > spec.max_tokens:
                 words.pop()
             observation[spec.instruction.name] = " ".join(words)
         yield Case(f"synthetic case {index}", observation, draw_noise(spec, rng))

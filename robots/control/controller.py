@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from os import PathLike
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 from taktd.robots.client import Client
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.command import Command, Hold
+from taktd.robots.control.history import History
 from taktd.robots.control.intake import Intake, finite_vector, for_sending, read_state
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.limits import Joint, Limits
@@ -54,7 +56,7 @@ class Controller:
         self,
         client: Client,
         hz: float | None = None,
-        mode: str = DEFAULT_MODE,
+        mode: str | None = None,
         *,
         limits: Limits | str | PathLike[str] | None = None,
         joints: Sequence[str] | None = None,
@@ -83,7 +85,7 @@ class Controller:
             raise failure("invalid_argument", f"on_surprise: expected 'replan' or 'hold', got {shown(on_surprise)}")
         if world is None and (on_surprise == "hold" or surprise_threshold is not None):
             raise failure("invalid_argument", "nothing can surprise without a world model. Name one with world=.")
-        settings = Settings(mode_named(mode), horizon, max_hold_s, auto_resume, client.timeout_s, client.failover_s)
+        chosen = None if mode is None else mode_named(mode)
         robot = _robot_limits(limits, joints)
         self._given_facts = policy_hz, action_space
         description = client.describe_model(model)
@@ -92,6 +94,8 @@ class Controller:
                 "incompatible_model", f"{shown(description['name'])} is a {description['kind']} model, not a policy"
             )
         binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz)
+        chosen = chosen or mode_named("ensemble" if binding.policy.ensembled else DEFAULT_MODE)
+        settings = Settings(chosen, horizon, max_hold_s, auto_resume, client.timeout_s, client.failover_s)
         self._world = None if world is None else (client.describe_model(world), surprise_threshold)
         watched = self._world and WorldFacts.read(self._world[0], binding, surprise_threshold)
         self._allow_infeasible = allow_infeasible
@@ -104,7 +108,7 @@ class Controller:
         if not (self.verdict.feasible or allow_infeasible):
             raise failure("infeasible", str(self.verdict))
         _log.info("%s", self.verdict)
-        self._intake, self._watch = Intake(), Watch(max_age_s, frozen_after_s)
+        self._intake, self._watch, self._history = Intake(), Watch(max_age_s, frozen_after_s), History()
         self._new_model: dict[str, Any] | None = None
         self._logged: tuple[str | None, bool] = None, False
         self._closed = self._warned_of_haste = False
@@ -121,6 +125,11 @@ class Controller:
     def joints(self) -> tuple[str, ...]:
         """The order of `command.action`."""
         return self._loop.binding.joints.names
+
+    @property
+    def velocity_joints(self) -> tuple[str, ...]:
+        """Those of `joints` for which an action is a rate, and a hold is zero."""
+        return tuple(compress(self.joints, self._loop.binding.joints.is_velocity))
 
     @property
     def latched(self) -> bool:
@@ -176,6 +185,7 @@ class Controller:
         with self._lock:
             self._loop.reset()
             self._watch.reset()
+            self._history.forget()
             if self._lookout:
                 self._lookout.reset()
             if (executed := self._loop.record.executed_ticks) > self._executed_before_episode:
@@ -248,14 +258,20 @@ class Controller:
             measured = binding.pose_in(state) if pose is None else finite_vector("pose", pose, len(self.joints))
             inputs = self._intake.inputs(observation, binding)
             fault = self._watch.fault(inputs, now_s, captured_s)
+            if binding.policy.history:
+                self._history.add(for_sending(inputs, state, binding), binding, now_s)
         except TaktdError as error:
             fault = Hold("bad_observation", str(error))
         if fault is not None:
+            self._history.forget()
             self._loop.observe_fault(now_s, fault, measured)
             return None, None
         assert measured is not None
         request = self._loop.observe(now_s, measured, captured_s)
-        return measured, None if request is None else (request, for_sending(inputs, state, binding))
+        if request is None:
+            return measured, None
+        sent = self._history.stacked(binding) if binding.policy.history else for_sending(inputs, state, binding)
+        return measured, (request, sent)
 
     def _resume(self) -> None:
         # Forgotten even if it is refused, so that the next resume() asks the daemon again.
@@ -281,6 +297,7 @@ class Controller:
             if not (verdict.feasible or self._allow_infeasible):
                 raise failure("infeasible", f"with the new model, {verdict}")
             self._loop.bind(new)
+            self._history.forget()
         self._loop.resume()
 
     def _log_change(self, command: Command) -> None:

@@ -79,6 +79,16 @@ class Link:
                 new_model = self._client.describe_model(outcome.model)
         except TaktdError as error:
             outcome = error
+            if error.code == "invalid_observation" and (new_model := self._model_other_than(fingerprint)):
+                outcome = failure("incompatible_model", "the daemon now serves another model, with other inputs")
         except Exception as error:  # A bug must end in a hold with a reason, not in a silent thread.
             outcome = failure("internal", f"unexpected {error!r} in the client")
         return Arrival(request.id, outcome, time.monotonic(), new_model)
+
+    def _model_other_than(self, fingerprint: str) -> dict[str, Any] | None:
+        """One that reads another history refuses each request, so no chunk would ever show the change."""
+        try:
+            description = self._client.describe_model(self._model)
+        except TaktdError:
+            return None
+        return None if description["fingerprint"] == fingerprint else description

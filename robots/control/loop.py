@@ -24,7 +24,7 @@ _SPARE_S = 0.15
 _RETRY_AFTER_S = 0.1
 _RAMP_S = 0.2
 # After a longer gap between steps, the robot has coasted or stopped, and the queued rows no longer fit.
-_STALL_S = 0.25
+STALL_S = 0.25
 # Guided rows beyond the delay. More make seams smoother, and the policy slower to react; docs/simulation.md.
 _SOFT_GUIDED_ROWS = 3
 
@@ -215,7 +215,7 @@ class ControlLoop:
         if last_s is not None:
             late_s = now_s - last_s - 1 / self.binding.hz
             self.record.samples["tick_jitter_ms"].append(1e3 * abs(late_s))
-            if late_s > min(_STALL_S, self.settings.max_hold_s):
+            if late_s > min(STALL_S, self.settings.max_hold_s):
                 self._stop(Hold("stalled", f"step() was not called for {now_s - last_s:.1f} s"), since_s=last_s)
         if self._in_flight and now_s - self._in_flight.sent_s > self.settings.timeout_s:
             self.receive(self._in_flight.id, failure("timeout", "timed out waiting for a chunk"), now_s)

@@ -32,6 +32,9 @@ class PolicyFacts:
     input_names: Mapping[str, str] = field(default_factory=dict)
     """From each name that the daemon accepts to the one that it describes."""
     required_inputs: Sequence[str] = ()
+    history: int | None = None
+    """Of how many ticks it reads the observations."""
+    ensembled: bool = False
 
     @classmethod
     def read(cls, model: Mapping[str, Any], policy_hz: float | None, action_space: str | None) -> "PolicyFacts":
@@ -55,6 +58,8 @@ class PolicyFacts:
             state_key=state["name"],
             input_names={name: entry["name"] for entry in inputs for name in (entry["name"], *entry["aliases"])},
             required_inputs=[entry["name"] for entry in inputs if entry["required"]],
+            history=state.get("history"),
+            ensembled=output.get("ensembled", False),
         )
 
 

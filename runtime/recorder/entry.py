@@ -19,7 +19,8 @@ from taktd.runtime.requests import Predict, Request
 
 # For all that is not a camera of the model: a client could send any amount of it.
 _INLINE_BYTES = 2**16
-_MAX_NAME_CHARS = 256
+_MAX_NAME_CHARS, _MAX_TICKS = 256, 32
+_MAX_NUMBERS = 2**18
 _OVERHEAD_BYTES = 2**14
 
 Image = RawImage | CompressedImage
@@ -46,8 +47,8 @@ class Entry:
         images, inputs = self._observation()
         state = next(entry for entry in description["inputs"] if entry["type"] == "vector")
         sent_as = next((name for name in _names(state) if name in self.request.observation), None)
-        pose = _numbers(self.request.observation[sent_as], 1) if sent_as else None
-        prefix, noise = _numbers(task.prefix and task.prefix.actions, 2), _numbers(task.noise, 2)
+        pose = _numbers(self.request.observation[sent_as], 1, 2) if sent_as else None
+        prefix, noise = _numbers(task.prefix and task.prefix.actions, 2), _numbers(task.noise, 2, 3)
         request = messages.Request(
             model=description["name"],
             **{key: description[key] for key in ("fingerprint", "backend", "precision", "emulated")},
@@ -55,7 +56,7 @@ class Entry:
             robot=messages.Robot(**vars(robot)) if robot else None,
             observation=inputs,
             state_name=sent_as,
-            state=None if pose is None else pose.tolist(),
+            state=None if pose is None else np.atleast_2d(pose)[-1].tolist(),
             state_joints=state["joints"],
             action_joints=description["outputs"][0]["joints"],
             noise_law=description["noise"]["law"],
@@ -74,7 +75,13 @@ class Entry:
             fields: dict[str, Any] = {}
             if name in known and known[name]["type"] == "image" and (image := _image(name, value)) is not None:
                 topic = f"/{self.description['name']}/{'jpeg' if isinstance(value, Jpeg) else 'image'}/{name}"
-                images[topic], fields = image, {"topic": topic}
+                images[topic], fields = (
+                    image,
+                    {
+                        "topic": topic,
+                        "ticks": len(value) if isinstance(value, np.ndarray) and value.ndim == 4 else None,
+                    },
+                )
             elif isinstance(value, str) and len(value) <= room_bytes:
                 room_bytes, fields = room_bytes - len(value), {"text": value}
             elif isinstance(value, np.ndarray) and value.nbytes <= room_bytes:
@@ -85,7 +92,7 @@ class Entry:
     def _ending(self) -> dict[str, Any]:
         if isinstance(outcome := self.outcome, TaktdError):
             return {"error": messages.Failure(code=outcome.code, message=str(outcome))}
-        actions, timing = outcome.value("actions", _as_decoded(outcome.header["actions"])), outcome.header["timing"]
+        actions, timing = outcome.own_value("actions"), outcome.header["timing"]
         stages = [messages.Stage(name=name, ms=ms) for name, ms in timing["stages_ms"].items()]
         return {"actions": messages.rows_of(np.asarray(actions)), "timing": messages.Timing(**timing, stages=stages)}
 
@@ -106,13 +113,9 @@ def _names(entry: dict[str, Any]) -> list[str]:
     return [entry["name"], *entry["aliases"]]
 
 
-def _as_decoded(entry: dict[str, Any]) -> dict[str, Any]:
-    return entry | {"shape": list(entry["shape"])}
-
-
-def _numbers(value: object, axes: int) -> Floats | None:
+def _numbers(value: object, *axes: int) -> Floats | None:
     """As the model took them. None for what it would have refused."""
-    if isinstance(value, np.ndarray) and value.ndim == axes and 0 < value.size <= _INLINE_BYTES:
+    if isinstance(value, np.ndarray) and value.ndim in axes and 0 < value.size <= _MAX_NUMBERS:
         with contextlib.suppress(InputError):
             return check_numbers("", value, value.shape)
     return None
@@ -123,7 +126,8 @@ def _image(name: str, value: Value) -> Image | None:
         return CompressedImage(frame_id=name, format="jpeg", data=bytes(value.data))
     if isinstance(value, np.ndarray):
         with contextlib.suppress(InputError):
-            height, width, _ = (frame := as_frame(name, value)).shape
+            ticks = value if value.ndim == 4 and 0 < len(value) <= _MAX_TICKS else [value]
+            height, width, _ = (frame := np.concatenate([as_frame(name, tick) for tick in ticks])).shape
             layout = {"height": height, "width": width, "step": 3 * width}
             return RawImage(frame_id=name, encoding="rgb8", data=frame.tobytes(), **layout)
     return None

@@ -1,6 +1,8 @@
 """The controller on the real clock, against real daemons. Nothing here depends on how fast the machine is."""
 
+import json
 import signal
+import statistics
 import threading
 
 import numpy as np
@@ -15,6 +17,7 @@ from support import (
     copy_checkpoint,
     edited_tensors,
     make_bundle,
+    taktd,
     wait_until,
 )
 from taktd.robots import Client, Controller, Joint, Limits, RequestError
@@ -248,3 +251,39 @@ def test_closing_ends_the_ticks_and_the_thread(counting, at_zero):
         with pytest.raises(RequestError, match="closed"):
             controller.step(at_zero)
         assert client.describe()["ready"]
+
+
+def test_f16_a_controller_sends_consecutive_ticks_from_a_camera_that_reuses_its_buffer(family_bundle, tmp_path):
+    frame, bundle = np.zeros((48, 64, 3), np.uint8), family_bundle("diffusion_ddim")
+    with launch_daemon([str(bundle), f"--record={tmp_path}"]) as daemon, Listening(daemon.endpoint) as client:
+        with Controller(client, horizon=4, **PATIENT) as controller:
+            client.sent.clear()
+            for tick in controller.ticks(60):
+                frame[:] = tick % 256
+                controller.step({TOP: frame, WRIST: frame, STATE: np.full(6, tick / 100)})
+                if len(client.sent) == 6:
+                    break
+        ticks = [np.rint(100 * seen[STATE][:, 0]).tolist() for seen in client.sent]
+        assert [seen[TOP][:, 0, 0, 0].tolist() for seen in client.sent] == (np.array(ticks) % 256).tolist()
+    # A tick that this machine has made late may be passed over. The requests are further apart.
+    assert (ticks[0], statistics.mode(newer - older for older, newer in ticks[1:])) == ([0, 0], 1)
+    replayed = json.loads(taktd("replay", tmp_path, bundle, "--json").stdout)
+    assert replayed["identical"] == replayed["requests"] >= 6
+
+
+def test_a_model_with_another_history_latches_and_is_taken_on_resume(family_bundle):
+    seen = {TOP: np.zeros((48, 64, 3), np.uint8), WRIST: np.zeros((48, 64, 3), np.uint8), STATE: np.zeros(6)}
+    with launch_daemon([f"arm={family_bundle('act')}"]) as daemon:
+        client = Client(daemon.endpoint, 60)
+        controller = Controller(client, **PATIENT)
+    with launch_daemon([f"arm={family_bundle('diffusion_ddim')}"], bind=daemon.endpoint), client, controller:
+        assert step_until(controller, seen, lambda command: command.latched).reason == "model_changed"
+        controller.resume()
+        step_until(controller, seen, lambda command: not command.holding)
+
+
+def test_a_policy_that_was_set_up_for_ensembling_gets_it(family_bundle):
+    with launch_daemon([str(family_bundle("act_other"))]) as daemon, Client(daemon.endpoint) as client:
+        for mode, expected in ((None, "ensemble"), ("sync", "sync")):
+            with Controller(client, mode=mode, **PATIENT) as controller:
+                assert str(controller.verdict).startswith(expected)

@@ -28,7 +28,6 @@ def step_named(pipeline, name):
     [
         ("use_delta_joint_actions_aloha", True),
         ("use_cache", False),
-        ("use_peft", True),
         ("attention_mode", "sideways"),
         ("a_field_from_the_future", 1),
         ("num_steps", 0),
@@ -52,8 +51,8 @@ def test_a_config_field_that_cannot_be_honoured_is_named(checkpoint, field, valu
 
 def test_another_family_is_refused_with_the_supported_ones(checkpoint):
     with edited_json(checkpoint / "config.json") as config:
-        config["type"] = "pi0"
-    assert "'pi0'. Supported: 'smolvla'" in refusal(checkpoint)
+        config["type"] = "vqbet"
+    assert "'vqbet'. Supported: 'act', 'diffusion', 'pi0', 'pi05', 'smolvla'" in refusal(checkpoint)
 
 
 @pytest.mark.parametrize("filename", ["policy_preprocessor.json", "policy_postprocessor.json"])

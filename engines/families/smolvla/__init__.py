@@ -17,6 +17,7 @@ from taktd.engines.checkpoint.source import Source
 from taktd.engines.checkpoint.statistics import EMBEDDED_PATTERN
 from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.checkpoint.tokenizer import read_tokenizer
+from taktd.engines.checkpoint.weights import read_weights
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.recipe import Recipe, StageRecipe
@@ -30,7 +31,7 @@ _IMAGE_MARKERS = ("<fake_token_around_image>", "<global-img>")
 
 def read(source: Source, hints: Hints) -> Recipe:
     config = parse(SmolVLAConfig, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
-    tensors = Tensors(source.require("model.safetensors"))
+    tensors = read_weights(source, config, hints)
     processors = _processors(source, config, tensors)
     interface = Interface(source, config, processors, hints)
     spec = _spec(config, processors, interface)
@@ -61,7 +62,9 @@ def read(source: Source, hints: Hints) -> Recipe:
 
 def _processors(source: Source, config: SmolVLAConfig, tensors: Tensors) -> Processors:
     if source.find(PREPROCESSOR) is not None:
-        return read_processors(source)
+        if (processors := read_processors(source)).state_in_prompt:
+            raise CheckpointError(f"{PREPROCESSOR} puts the state into the prompt, which only pi05 reads")
+        return processors
     tokenizer = TokenizerStep(tokenizer_name=config.vlm_model_name, max_length=config.tokenizer_max_length)
     return Processors({}, "\n", tokenizer, *embedded_normalizers(config, tensors))
 

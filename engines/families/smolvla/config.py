@@ -67,8 +67,7 @@ class SmolVLAConfig(PolicyConfig):
     def cameras(self) -> dict[str, Feature]:
         """In the order in which the model reads them, with the placeholders that LeRobot appends."""
         placeholder = Feature(type="VISUAL", shape=[3, 480, 640])
-        listed = {name: feature for name, feature in self.input_features.items() if feature.type == "VISUAL"}
-        return listed | {f"{EMPTY_CAMERA_PREFIX}{index}": placeholder for index in range(self.empty_cameras)}
+        return super().cameras | {f"{EMPTY_CAMERA_PREFIX}{index}": placeholder for index in range(self.empty_cameras)}
 
 
 class BackboneConfig(BaseModel):

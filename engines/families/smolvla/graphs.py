@@ -3,13 +3,12 @@
 import math
 
 import numpy as np
-import onnx_ir as ir
 
 from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.families.smolvla import sequence
 from taktd.engines.families.smolvla.architecture import BACKBONE, Architecture
-from taktd.engines.graph import decoder, layers
-from taktd.engines.graph.builder import Graph, Value
+from taktd.engines.graph import decoder, flow, layers
+from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.siglip import siglip
 
 _EXPERT = "model.vlm_with_expert.lm_expert"
@@ -77,7 +76,8 @@ def prefix_graph(tensors: Tensors, model: Architecture, portable: bool) -> Graph
 def step_graph(tensors: Tensors, model: Architecture, portable: bool) -> Graph:
     graph = Graph.new("step", portable=portable)
     expert, rows = model.expert, model.config.chunk_size
-    x = _embed_actions(graph, tensors / "model", model)
+    periods = model.config.min_period, model.config.max_period
+    x = flow.embed_actions(graph, tensors / "model", model.spec, expert.hidden_size, periods)
     length = sequence.prefix_axis(graph, model)
     cache = [
         [graph.input(f"{name}_{layer.index}", [1, length, expert.key_width]) for name in ("key", "value")]
@@ -105,30 +105,3 @@ def step_graph(tensors: Tensors, model: Architecture, portable: bool) -> Graph:
     velocity = layers.linear(graph, x, tensors / "model.action_out_proj", shape, bias=True, quantizable=False)
     graph.output("velocity", velocity, [1, *model.spec.noise_shape])
     return graph
-
-
-def _embed_actions(graph: Graph, tensors: Tensors, model: Architecture) -> Value:
-    """Mix the noisy actions with the flow time.
-
-    Nothing non-linear lies between the action's projection and the mixing layer, so the two are multiplied
-    out here. The time takes one value per step, so its share becomes a table of biases.
-    """
-    config, width = model.config, model.expert.hidden_size
-    project = tensors.take("action_in_proj.weight", width, config.max_action_dim).astype(np.float64)
-    mix_action, mix_time = np.split(
-        tensors.take("action_time_mlp_in.weight", width, 2 * width).astype(np.float64), 2, 1
-    )
-    bias = mix_action @ tensors.take("action_in_proj.bias", width) + tensors.take("action_time_mlp_in.bias", width)
-
-    # LeRobot rounds the time to float32 and takes the sines in float64.
-    times = (1 + np.arange(config.num_steps) * model.spec.solver.step_size).astype(np.float32)
-    radians = 2 * np.pi * times[:, None].astype(np.float64)
-    radians = radians / np.geomspace(config.min_period, config.max_period, width // 2)
-    bias_by_step = np.concatenate([np.sin(radians), np.cos(radians)], axis=1) @ mix_time.T + bias
-
-    actions = graph.input("noisy_actions", [1, *model.spec.noise_shape])
-    step_bias = graph.op("Gather", bias_by_step.astype(np.float32), graph.input("step", [1], ir.DataType.INT64))
-    x = layers.affine(graph, actions, (mix_action @ project).astype(np.float32), step_bias, quantizable=False)
-    return layers.linear(
-        graph, layers.silu(graph, x), tensors / "action_time_mlp_out", (width, width), bias=True, quantizable=False
-    )

@@ -26,12 +26,7 @@ def prefix(graph: Graph, tensors: Tensors, model: Architecture) -> tuple[Value, 
     # The state is the last token: it sees all the others, and none of them sees it.
     if graph.portable:
         present = _slots_present(graph, model)
-        counted = graph.op("Cast", present, to=ir.DataType.FLOAT)
-        graph.output("present", counted, [_slots(model)])
-        order = np.arange(_slots(model))
-        # A running sum, without CumSum: TensorRT 10.3 makes that a loop, which a CUDA graph cannot hold.
-        earlier = graph.op("Where", graph.op("Less", order, order[:, None]), counted, np.array(0, np.float32))
-        positions = graph.op("Cast", graph.op("ReduceSum", earlier, ints(1), keepdims=0), to=ir.DataType.INT64)
+        positions, order = instruction.positions_of(graph, present, _slots(model)), np.arange(_slots(model))
         is_state = order == order[-1]
         allowed = graph.op("And", graph.op("Or", is_state[:, None], ~is_state), present)
     else:

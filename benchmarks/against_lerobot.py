@@ -1,6 +1,6 @@
-"""taktd against LeRobot on one SmolVLA checkpoint, side by side: accuracy, speed, memory and transport.
+"""taktd against LeRobot on one checkpoint, side by side: accuracy, speed, memory and transport.
 
-    python benchmarks/smolvla.py CHECKPOINT --lerobot-python PYTHON
+    python benchmarks/against_lerobot.py CHECKPOINT --lerobot-python PYTHON
 
 CHECKPOINT comes from `tools/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders take
 turns, one request each per round, so that a noisy machine slows them alike.

@@ -1,0 +1,218 @@
+"""The networks of π0 and π0.5. Every token of the prefix sees every other, and the chunk's rows see all of them.
+
+On the CPU only real tokens are computed. A portable graph has a slot for every camera and word that there could be.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from taktd.engines.arrays import Array
+from taktd.engines.bundle.policy_spec import PolicySpec
+from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.errors import CheckpointError
+from taktd.engines.families.pi.config import PiConfig
+from taktd.engines.graph import decoder, flow, instruction, layers
+from taktd.engines.graph.builder import Graph, Operand, Value, ints
+from taktd.engines.graph.decoder import DecoderConfig, GemmaConfig
+from taktd.engines.graph.siglip import SiglipConfig, siglip
+
+_VISION_HEADS = 16
+_ROTARY_WAVELENGTH = 10_000
+# A stage is built whole in memory, and a layer of PaliGemma has 440 MB.
+_LAYERS_IN_A_STAGE = 6
+
+
+class PiModel:
+    def __init__(self, tensors: Tensors, config: PiConfig, spec: PolicySpec) -> None:
+        self._tensors, self._spec, self._periods = tensors, spec, (config.min_period, config.max_period)
+        self._is_pi05, self._state_width = config.type == "pi05", config.max_state_dim
+        self._paligemma = tensors / "paligemma_with_expert.paligemma"
+        self._text, self._expert = (
+            self._paligemma / "model.language_model",
+            tensors / "paligemma_with_expert.gemma_expert.model",
+        )
+        self._text_sizes, self._expert_sizes = _gemma_sizes(self._text), _gemma_sizes(self._expert)
+        self._vision_sizes = _siglip_sizes(self._paligemma / "model.vision_tower", spec.images.size.height)
+        self._side = spec.images.size.height // self._vision_sizes.patch_size
+        self._slots = len(spec.cameras) * self._side**2 + spec.max_tokens
+        self._depth = self._text_sizes.num_hidden_layers
+        if (self._depth, self._text_sizes.key_width) != (
+            self._expert_sizes.num_hidden_layers,
+            self._expert_sizes.key_width,
+        ):
+            raise CheckpointError("the action expert's depth or heads differ from PaliGemma's, so it cannot read them")
+        # Neither writes text, so nothing after PaliGemma's last keys and values is ever read.
+        tensors.skip(r".*\.lm_head\.weight" + r"|state_proj\..*" * self._is_pi05)
+        self._text.skip(
+            rf"norm\.weight|layers\.{self._depth - 1}\.(self_attn\.[qo]_proj|post_attention_layernorm|mlp)\..*"
+        )
+
+    @property
+    def prefix_parts(self) -> list[range]:
+        return [range(self._depth)[first:][:_LAYERS_IN_A_STAGE] for first in range(0, self._depth, _LAYERS_IN_A_STAGE)]
+
+    def vision_graph(self, portable: bool) -> Graph:
+        graph, size, sizes = Graph.new("vision", portable=portable), self._spec.images.size, self._vision_sizes
+        pixels, width = graph.input("pixels", [1, 3, size.height, size.width]), self._text_sizes.hidden_size
+        x = siglip(graph, pixels, self._paligemma / "model.vision_tower", sizes, (self._side, self._side))
+        projector = self._paligemma / "model.multi_modal_projector.linear"
+        x = layers.linear(graph, x, projector, (width, sizes.hidden_size), bias=True)
+        graph.output("image_tokens", x, [1, self._side**2, width])
+        return graph
+
+    def embed_graph(self, portable: bool) -> Graph:
+        graph, spec, width = Graph.new("embed", portable=portable), self._spec, self._text_sizes.hidden_size
+        # The two are tied, and a checkpoint may hold either.
+        owner = self._text / "embed_tokens" if self._text.has("embed_tokens.weight") else self._paligemma / "lm_head"
+        table = owner.take("weight", owner.shape_of("weight", axes=2)[0], width)
+        words = layers.embedding(graph, instruction.token_ids(graph, spec), table)
+        with graph.in_float32():
+            words = graph.op("Mul", words, np.array(math.sqrt(width), np.float32))
+        cameras = len(spec.cameras) if portable or all(camera.required for camera in spec.cameras) else "cameras"
+        images = graph.reshape(graph.input("image_tokens", [cameras, self._side**2, width]), 1, -1, width)
+        x, length = graph.op("Concat", images, words, axis=1), self._length(graph)
+        graph.output("hidden_0", x, [1, length, width])
+        if portable:
+            needed = np.repeat(np.arange(1, len(spec.cameras) + 1, dtype=np.int64), self._side**2)
+            seen = graph.op("LessOrEqual", needed, graph.input("camera_count", [1], ir.DataType.INT64))
+            positions = instruction.positions_of(
+                graph, graph.op("Concat", seen, instruction.tokens_present(graph, spec), axis=0), self._slots
+            )
+        else:
+            positions = graph.op(
+                "Range", np.array(0), graph.op("Squeeze", graph.op("Shape", x, start=1, end=2)), np.array(1)
+            )
+        graph.output("positions", graph.op("Unsqueeze", positions, ints(0)), [1, length], ir.DataType.INT64)
+        return graph
+
+    def prefix_graph(self, part: range, portable: bool) -> Graph:
+        graph, sizes = Graph.new("prefix", portable=portable), self._text_sizes
+        length, rotary = self._length(graph), self._rotary(graph)
+        cached = [1, length, sizes.key_width]
+        x = graph.input(f"hidden_{part.start}", [1, length, sizes.hidden_size])
+        positions = graph.input("positions", [1, length], ir.DataType.INT64)
+        mask = _mask(graph, graph.reshape(graph.input("present", [self._slots]), 1, -1)) if portable else None
+        values = []
+        for index in part:
+            layer, is_last = self._text / "layers" / index, index == self._depth - 1
+            *query, key, value = decoder.project(graph, x, layer, sizes, "kv" if is_last else "qkv")
+            key = rotary.apply(graph, key, positions, sizes.key_heads)
+            graph.output(f"key_{index}", key, cached)
+            graph.output(f"value_{index}", value, cached)
+            values.append(value)
+            if not is_last:
+                rotated = rotary.apply(graph, query[0], positions, sizes.num_attention_heads)
+                x = decoder.attend_and_mix(graph, x, layer, sizes, (rotated, key, value), mask)
+        if part.stop < self._depth:
+            graph.output(f"hidden_{part.stop}", x, [1, length, sizes.hidden_size])
+        else:
+            earlier = [graph.input(f"value_{index}", cached) for index in range(part.start)]
+            graph.output("latents", graph.op("Concat", *earlier, *values, axis=0), [self._depth, *cached[1:]])
+        return graph
+
+    def step_graph(self, portable: bool) -> Graph:
+        graph, sizes, spec = Graph.new("step", portable=portable), self._expert_sizes, self._spec
+        shape, rotary = [1, self._length(graph), sizes.key_width], self._rotary(graph)
+        cache = [[graph.input(f"{name}_{index}", shape) for name in ("key", "value")] for index in range(self._depth)]
+        x, adaptive = self._embed_chunk(graph)
+        positions, mask = self._place_chunk(graph, cache[0][0])
+        for index, (keys, values) in enumerate(cache):
+            layer = self._expert / "layers" / index
+            query, key, value = decoder.project(graph, x, layer, sizes, "qkv", adaptive)
+            query = rotary.apply(graph, query, positions, sizes.num_attention_heads)
+            keys = graph.op("Concat", keys, rotary.apply(graph, key, positions, sizes.key_heads), axis=1)
+            values = graph.op("Concat", values, value, axis=1)
+            x = decoder.attend_and_mix(graph, x, layer, sizes, (query, keys, values), mask, adaptive)
+        x = graph.op("Slice", x, ints(int(not self._is_pi05)), ints(spec.action.rows + 1), ints(1))
+        x = decoder.normed(graph, x, self._expert / "norm", sizes, adaptive)
+        out = (spec.solver.width, sizes.hidden_size)
+        velocity = layers.linear(graph, x, self._tensors / "action_out_proj", out, bias=True, quantizable=False)
+        graph.output("velocity", velocity, [1, *spec.noise_shape])
+        return graph
+
+    def _embed_chunk(self, graph: Graph) -> tuple[Value, decoder.Adaptive | None]:
+        """π0 puts the state before the rows and the time into them. π0.5 gives the time to every norm."""
+        tensors, spec, width = self._tensors, self._spec, self._expert_sizes.hidden_size
+        if not self._is_pi05:
+            # The state is padded with zeros, so the weights beyond its size never count.
+            weight = tensors.take("state_proj.weight", width, self._state_width)[:, : spec.state.size]
+            state = graph.input("state", [1, 1, spec.state.size])
+            state = layers.affine(graph, state, weight, tensors.take("state_proj.bias", width), quantizable=False)
+            return graph.op(
+                "Concat", state, flow.embed_actions(graph, tensors, spec, width, self._periods), axis=1
+            ), None
+        time: Array = flow.time_waves(spec, width, self._periods)
+        for layer in (tensors / "time_mlp_in", tensors / "time_mlp_out"):
+            time = time @ layer.take("weight", width, width).T + layer.take("bias", width)
+            time = time * 0.5 * (1 + np.tanh(time / 2))
+        x, shape = graph.input("noisy_actions", [1, *spec.noise_shape]), (width, spec.solver.width)
+        x = layers.linear(graph, x, tensors / "action_in_proj", shape, bias=True, quantizable=False)
+        return x, decoder.Adaptive(time, flow.step_input(graph))
+
+    def _place_chunk(self, graph: Graph, cached: Value) -> tuple[Value, Value | None]:
+        """The positions of the expert's tokens, and their mask. π0's state does not see the rows."""
+        count = self._spec.action.rows + (not self._is_pi05)
+        among = np.ones((count, count), np.float32)
+        among[0, 1:] = self._is_pi05
+        seen: Operand = None
+        if graph.portable:
+            present = graph.input("present", [self._slots])
+            length = graph.op("Cast", graph.op("ReduceSum", present, ints(0)), to=ir.DataType.INT64)
+            seen = graph.op("Mul", present, np.ones((count, 1), np.float32))
+        else:
+            length = graph.op("Shape", cached, start=1, end=2)
+            if not self._is_pi05:
+                seen = graph.op("Expand", np.ones((1, 1), np.float32), graph.op("Concat", ints(count), length, axis=0))
+        mask = None if seen is None else _mask(graph, graph.op("Concat", seen, among, axis=1))
+        return graph.op("Add", np.arange(count, dtype=np.int64)[None], length), mask
+
+    def _length(self, graph: Graph) -> int | str:
+        return self._slots if graph.portable else "prefix"
+
+    def _rotary(self, graph: Graph) -> layers.Rotary:
+        positions = self._slots + self._spec.action.rows + 1
+        return layers.Rotary.tables(graph, self._text_sizes.head_width, _ROTARY_WAVELENGTH, positions)
+
+
+def _mask(graph: Graph, ones: Value) -> Value:
+    return layers.attention_mask(graph, graph.op("Greater", ones, np.array(0.5, np.float32)))
+
+
+def _depth(tensors: Tensors, weight: str) -> int:
+    return next(index for index in itertools.count() if not tensors.has(f"{index}.{weight}"))
+
+
+def _gemma_sizes(tensors: Tensors) -> DecoderConfig:
+    """Both of LeRobot's variants have one head of keys."""
+    (head_width, width), (queries, _), (inner, _) = _shapes(
+        tensors, ("self_attn.k_proj", "self_attn.q_proj", "mlp.up_proj")
+    )
+    return GemmaConfig(
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=_depth(tensors / "layers", "self_attn.k_proj.weight"),
+        num_attention_heads=max(queries // head_width, 1),
+        num_key_value_heads=1,
+        head_dim=head_width,
+    )
+
+
+def _siglip_sizes(tensors: Tensors, image_size: int) -> SiglipConfig:
+    ((inner, width),) = _shapes(tensors / "encoder", ["mlp.fc1"])
+    return SiglipConfig(
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=_depth(tensors / "encoder.layers", "mlp.fc1.weight"),
+        num_attention_heads=_VISION_HEADS,
+        image_size=image_size,
+        patch_size=tensors.shape_of("embeddings.patch_embedding.weight", axes=4)[-1],
+        fixed_positions=True,
+    )
+
+
+def _shapes(tensors: Tensors, names: Sequence[str]) -> list[tuple[int, ...]]:
+    return [tensors.shape_of(f"layers.0.{name}.weight", axes=2) for name in names]
