@@ -1,4 +1,5 @@
 PYTHON ?= python3
+LEROBOT_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 # A Jetson's TensorRT belongs to the system's Python.
@@ -18,7 +19,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev $(VENV)/.vendor-apis
 	$(BIN)/python -m pytest --numprocesses 2
 
-# The tools that need PyTorch, which is kept out of taktd's own environment.
+# What needs PyTorch and LeRobot, which are kept out of taktd's own environment.
 test-export: $(VENV)-export/.installed
 	$(VENV)-export/bin/python -m pytest --noconftest tests/tools
 
@@ -51,9 +52,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) '.[dev,sim]'
 	touch $@
 
-$(VENV)-export/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)-export
-	$(VENV)-export/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[export]' torch==2.11.0 pytest pytest-timeout
+# Without the constraints: LeRobot needs an older NumPy.
+$(VENV)-export/.installed: pyproject.toml
+	$(LEROBOT_PYTHON) -m venv $(VENV)-export
+	$(VENV)-export/bin/python -m pip install --quiet --editable '.[export,lerobot]' 'lerobot[feetech]==0.6.1' torch==2.11.0 pytest pytest-timeout
 	touch $@
 
 $(VENV)/.vendor-apis: $(VENV)/.installed tools/vendor_apis.py

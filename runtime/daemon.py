@@ -7,7 +7,9 @@ import resource
 import signal
 import time
 from contextlib import ExitStack
+from functools import partial
 
+from taktd.runtime.adapters.opening import check_names, open_listeners, read_tokens
 from taktd.runtime.config.sources import Sources, check_bundles
 from taktd.runtime.errors import StartupError
 from taktd.runtime.health import Health
@@ -35,6 +37,7 @@ class Daemon:
         """Checks the settings, and raises before anything is loaded."""
         self._sources, self._notifier = sources, notifier
         self._settings, places = sources.read()
+        self._places, self._tokens = places, read_tokens(self._settings, places)
         self._access = Access(self._settings, places)
         check_bundles(self._settings, places)
         self._stop_requested = self._reload_requested = self._keys_requested = False
@@ -50,7 +53,7 @@ class Daemon:
             self._assemble(stack)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, self._request_stop)
-            for listener in self._server.listeners:
+            for listener in self._own:
                 _log.info("listening on %s", listener.endpoint)
             # What has been imported stays, so no later collection need hold up a request by looking through it.
             gc.freeze()
@@ -68,19 +71,21 @@ class Daemon:
         monitor = stack.enter_context(Monitor(settings.sysfs_root, self._profiles, enabled=settings.telemetry))
         self._server = server = stack.enter_context(Server())
         self._lineup = lineup = Lineup(settings.models_or_built_in, settings.wishes, monitor, self._tell, server.wake)
-        self._reloader = Reloader(self._sources, settings, lineup, self._access, server.wake)
+        check_names(settings, self._places, described := [model.description for model in lineup.models])
+        check = partial(check_names, settings, self._places, before=described)
+        self._reloader = Reloader(self._sources, settings, lineup, self._access, check, server.wake)
         recorder = None
         if settings.record:
             recorder = stack.enter_context(Recorder(settings.record, settings.record_limit_mb * 10**6, monitor))
         _allow_more_descriptors()
         server.listen(settings.bind, self._access, settings.max_clients)
-        open_to_all = [listener.endpoint for listener in server.listeners if listener.is_open_to_all]
+        self._own = list(server.listeners)
         warnings = [*self._warnings, *self._access.warnings]
-        warnings += [f"{endpoint} is open to the network, without authentication" for endpoint in open_to_all]
         for warning in (*warnings, *self._access.unusable):
             _log.warning("%s", warning)
-        health = Health(lineup, monitor, roster, warnings, server.listeners, self._reloader, recorder)
+        health = Health(lineup, monitor, roster, warnings, self._reloader, recorder)
         self._service = Service(lineup, health, monitor, roster, recorder, settings.max_clients)
+        health.watch([*self._own, *open_listeners(stack, settings, self._tokens, server, self._service)])
         self._supervisor = Supervisor(self._notifier, health.report)
         if settings.metrics:
             _serve_metrics(stack, *metrics_address(settings.metrics), health)
@@ -89,7 +94,7 @@ class Daemon:
         lineup, owes_ready = self._lineup, True
         while not (lineup.ready or self._stop_requested or lineup.failure):
             self._server.pump(self._service, math.inf)
-        for listener in self._server.listeners if lineup.ready else ():
+        for listener in self._own if lineup.ready else ():
             _log.info("ready on %s", listener.endpoint)
         while not (self._stop_requested or lineup.failure):
             if not self._reloader.under_way:

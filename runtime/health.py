@@ -1,21 +1,33 @@
 """The daemon's state as one report. docs/health.md describes it."""
 
+import logging
 import time
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Protocol
 
 from taktd.runtime import diagnosis
 from taktd.runtime.lineup import Lineup
 from taktd.runtime.metering import model_energy
-from taktd.runtime.network.listener import Listener
 from taktd.runtime.recorder.recorder import Recorder
 from taktd.runtime.reload import Reloader
 from taktd.runtime.roster import Roster
 from taktd.telemetry.memory import resident_memory
 from taktd.telemetry.monitor import Monitor
 
+_log = logging.getLogger("taktd")
+
 _HUNG_AFTER_S = 20.0
+
+
+class Listening(Protocol):
+    @property
+    def endpoint(self) -> str: ...
+
+    @property
+    def is_open_to_all(self) -> bool: ...
+
+    def health(self) -> dict[str, Any]: ...
 
 
 class Health:
@@ -27,14 +39,21 @@ class Health:
         monitor: Monitor,
         roster: Roster,
         warnings: Sequence[str],
-        listeners: Sequence[Listener],
         reloader: Reloader,
         recorder: Recorder | None,
     ) -> None:
         self.version = version("taktd")
         self._lineup, self._monitor, self._roster = lineup, monitor, roster
-        self._listeners, self._reloader, self._recorder = listeners, reloader, recorder
+        self._reloader, self._recorder = reloader, recorder
+        self._listeners: list[Listening] = []
         self._warnings, self._started_s = list(warnings), time.monotonic()
+
+    def watch(self, listeners: Sequence[Listening]) -> None:
+        self._listeners += listeners
+        for listener in listeners:
+            if listener.is_open_to_all:
+                self._warnings.append(f"{listener.endpoint} is open to the network, without authentication")
+                _log.warning("%s", self._warnings[-1])
 
     def report(self) -> dict[str, Any]:
         reload, recorder = self._reloader.health(), self._recorder and self._recorder.health()

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from taktd.engines.backends.gpu.memory import RESERVE_BYTES
+from taktd.engines.bundle.description import describe
+from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import ConfigError, EngineError, OutOfMemoryError
 from taktd.runtime.config.settings import RELOADABLE, Settings
 from taktd.runtime.config.sources import Sources, check_bundles
@@ -23,11 +25,17 @@ _log = logging.getLogger("taktd")
 
 class Reloader:
     def __init__(
-        self, sources: Sources, settings: Settings, lineup: Lineup, access: Access, on_end: Callable[[], None]
+        self,
+        sources: Sources,
+        settings: Settings,
+        lineup: Lineup,
+        access: Access,
+        check: Callable[[list[dict[str, Any]]], None],
+        on_end: Callable[[], None],
     ) -> None:
-        """`settings` are those of the start."""
+        """`settings` are those of the start. `check` raises if the models so described would not do."""
         self._sources, self._settings, self._lineup = sources, settings, lineup
-        self._access, self._on_end = access, on_end
+        self._access, self._check, self._on_end = access, check, on_end
         self.under_way = False
         self._key_paths, self._keys_lock = settings.allowed_clients, threading.Lock()
         self._succeeded = self._failed = 0
@@ -93,6 +101,11 @@ class Reloader:
         ]
         if self._settings.models and not settings.models:
             raise ConfigError("the configuration names no model. Add a [models.NAME] table.")
+        # Against the listeners that are open, whose clients would otherwise lose their model.
+        described = [
+            describe(open_bundle(each.bundle)) | {"name": name} for name, each in settings.models_or_built_in.items()
+        ]
+        self._check(described)
         return self._lineup.replace(settings.models_or_built_in, self._check_room)
 
     def _check_room(self, weight_bytes: int) -> None:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from taktd.robots.wire import Buffer
 from taktd.runtime.network.access import ZAP_ENDPOINT, Access
 from taktd.runtime.network.listener import Listener, Received
 from taktd.runtime.network.peers import Peer
-from taktd.runtime.service import Service
+from taktd.runtime.service import Send, Service
 
 _WATCH_PERIOD_S = 0.25
 
@@ -34,6 +34,7 @@ class Server:
         self._poller.register(self._woken.fileno(), zmq.POLLIN)
         self._watch_due_s = -math.inf
         self.listeners: list[Listener] = []
+        self._handlers: dict[Listener, Callable[[Received, Send], None]] = {}
 
     def __enter__(self) -> "Server":
         # A signal may land on any thread; the descriptor wakes this one, where Python runs the handler.
@@ -55,9 +56,13 @@ class Server:
         self._zap.bind(ZAP_ENDPOINT)
         self._poller.register(self._zap, zmq.POLLIN)
         for endpoint in endpoints:
-            self.listeners.append(listener := Listener(self._context, endpoint, access, max_clients))
-            self._poller.register(listener.router, zmq.POLLIN)
-            self._poller.register(listener.events, zmq.POLLIN)
+            self._add(Listener(self._context, endpoint, access, max_clients))
+
+    def listen_for(self, endpoint: str, handle: Callable[[Received, Send], None], max_clients: int) -> Listener:
+        """For another protocol."""
+        listener = self._add(Listener(self._context, endpoint, None, max_clients))
+        self._handlers[listener] = handle
+        return listener
 
     def pump(self, service: Service, until_s: float) -> None:
         """Wait for one thing to do, at most until that time on the monotonic clock, and do it."""
@@ -94,6 +99,12 @@ class Server:
         with contextlib.suppress(OSError):  # It is being woken already, or has ended.
             self._waker.send(b"\0")
 
+    def _add(self, listener: Listener) -> Listener:
+        self.listeners.append(listener)
+        for events in (listener.router, listener.events):
+            self._poller.register(events, zmq.POLLIN)
+        return listener
+
     def _handle(self, service: Service, received: Received) -> None:
         listener, peer, envelope = received.listener, received.peer, received.envelope
 
@@ -102,4 +113,7 @@ class Server:
             if threading.current_thread() is not threading.main_thread():
                 self.wake()
 
-        service.handle(received.frames, received.sender, received.admit, send)
+        if handle := self._handlers.get(listener):
+            handle(received, send)
+        else:
+            service.handle(received.frames, received.sender, received.admit, send)

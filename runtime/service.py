@@ -22,7 +22,6 @@ from taktd.runtime.recorder.recorder import Recorder
 from taktd.runtime.requests import OPERATIONS, Request, parse_request, request_id
 from taktd.runtime.roster import Roster
 from taktd.runtime.schedule import MAX_WAITING
-from taktd.runtime.served import ServedModel
 from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
@@ -44,6 +43,25 @@ class Service:
         self._books = monitor, roster, recorder
         self._instance = secrets.token_hex(8)
 
+    @property
+    def is_ready(self) -> bool:
+        return self._lineup.ready
+
+    def describe_policy(self, name: str | None) -> dict[str, Any]:
+        return only_policy([model.description for model in self._lineup.models], name)
+
+    def submit(
+        self,
+        request: Request,
+        respond: Callable[[Message | TaktdError], None],
+        operation: str = "predict",
+        received_s: float | None = None,
+    ) -> None:
+        """From any thread. It raises, or else calls `respond` exactly once."""
+        with self._lineup.held() as models:
+            index = _index_of([model.description for model in models], request.model, request.kind, operation)
+            self._lineup.submit(Job(models[index], request, received_s or time.perf_counter(), respond, *self._books))
+
     def handle(self, frames: Sequence[Buffer], peer: str, admit: Callable[[], None], send: Send) -> None:
         """Calls `send` exactly once: now, or later from any thread. `admit` raises if the peer may not use a model."""
         received_s = time.perf_counter()
@@ -58,10 +76,7 @@ class Service:
             operation = message.header.get("op")
             if isinstance(operation, str) and operation in OPERATIONS:
                 admit()
-                request = parse_request(message, peer)
-                with self._lineup.held() as models:
-                    model = _model_for(request, operation, models)
-                    self._lineup.submit(Job(model, request, received_s, respond, *self._books))
+                self.submit(parse_request(message, peer), respond, operation, received_s)
             elif operation == "describe":
                 respond(Message(self._describe()))
             elif operation == "health":
@@ -108,16 +123,20 @@ class Service:
         }
 
 
-def _model_for(request: Request, operation: str, served: Sequence[ServedModel]) -> ServedModel:
+def only_policy(descriptions: Sequence[dict[str, Any]], name: str | None) -> dict[str, Any]:
+    return descriptions[_index_of(descriptions, name, "policy", "predict")]
+
+
+def _index_of(descriptions: Sequence[dict[str, Any]], name: str | None, kind: str, operation: str) -> int:
     """The name may be left out if only one model is of the kind."""
-    models = {model.name: model for model in served}
-    name, able = request.model, [name for name, model in models.items() if model.kind == request.kind]
+    kinds = {description["name"]: description["kind"] for description in descriptions}
+    able = [each for each in kinds if kinds[each] == kind]
     if name in able or (name is None and len(able) == 1):
-        return models[able[0] if name is None else name]
-    if name is not None and name in models:
-        problem = f"{shown(name)} is a {models[name].kind} model, and {operation} needs a {request.kind} model"
+        return list(kinds).index(able[0] if name is None else name)
+    if name in kinds:
+        problem = f"{shown(name)} is a {kinds[name]} model, and {operation} needs a {kind} model"
         raise failure("incompatible_model", f"{problem}; this daemon has {listing(able)}")
     if not able:
-        raise failure("unknown_model", f"{operation} needs a {request.kind} model, and this daemon serves none")
+        raise failure("unknown_model", f"{operation} needs a {kind} model, and this daemon serves none")
     came = "no name" if name is None else shown(name)
     raise failure("unknown_model", f"model: expected one of {listing(able)}, got {came}")

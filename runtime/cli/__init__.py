@@ -25,6 +25,7 @@ from taktd.runtime.cli import (
     inspect,
     keygen,
     replay,
+    run,
     serve,
     service,
     verify,
@@ -49,6 +50,7 @@ for _command in (
     keygen.keygen,
 ):
     app.command()(_command)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run.run)
 app.command("eval")(eval.evaluate)
 _energy = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Power, joules per action, and calibration.")
 for _subcommand in (energy.now, energy.report, calibrate.meter, calibrate.calibrate):

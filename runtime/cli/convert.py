@@ -78,6 +78,9 @@ def convert(
     backbone: Annotated[
         str | None, typer.Option(metavar="ID|DIR", help="Where the backbone's config and tokenizer are.")
     ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="ID|DIR", help="Where the policy is that a LoRA adapter was trained on.")
+    ] = None,
     size: Annotated[
         str | None, typer.Option(metavar="HEIGHTxWIDTH", help="The frames that a video VAE will take.")
     ] = None,
@@ -113,6 +116,7 @@ def convert(
         statistics=statistics,
         unnormalized=unnormalized or (),
         backbone=backbone,
+        base=base,
         size=None if size is None else _size(size),
     )
     changes, path = _pairs(tolerance, "--tolerance"), Path(source)

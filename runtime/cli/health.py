@@ -19,7 +19,12 @@ from taktd.runtime.text import single_line
 _TIMEOUT_S = 1.0
 _WATCH_PERIOD_S = 1.0
 _ROBOTS_SHOWN, _RECENT_S = 6, 5
-_ACCESS = {"local": "this machine only", "curve": "allowed keys only", "insecure": "INSECURE, open to all"}
+_ACCESS = {
+    "local": "this machine only",
+    "curve": "allowed keys only",
+    "token": "with its token",
+    "insecure": "INSECURE, open to all",
+}
 _EXIT_CODES = {"ok": 0, "starting": 1, "degraded": 1, "down": 2}
 
 
@@ -94,7 +99,8 @@ def _print_report(report: dict[str, Any]) -> None:
 def _service_lines(report: dict[str, Any]) -> Iterator[str]:
     for listener in report["listeners"]:
         refusals = "".join(f"; refused as {reason} ({count})" for reason, count in listener["refusals"].items())
-        yield f"{listener['endpoint']}: {_ACCESS[listener['access']]}; clients: {listener['clients']}{refusals}"
+        where = listener["endpoint"] + ("" if listener["protocol"] == "taktd" else f" ({listener['protocol']})")
+        yield f"{where}: {_ACCESS[listener['access']]}; clients: {listener['clients']}{refusals}"
     reload = report["reload"]
     if reload["under_way"] or reload["succeeded"] or reload["failed"]:
         yield (

@@ -27,6 +27,10 @@ def serve(
             metavar="URL", help="Where to listen: tcp:// or ipc://. Repeatable. Default: loopback, port 5555."
         ),
     ] = None,
+    listen: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PROTOCOL=URL", help="Also speak gr00t, gr00t-n1.5, vla.cpp, openpi or vla-eval there."),
+    ] = None,
     key: Annotated[
         str | None, typer.Option(metavar="FILE", help="The daemon's .key_secret. Then tcp:// needs CURVE.")
     ] = None,
@@ -70,7 +74,7 @@ def serve(
     from taktd.runtime.supervision.notify import Notifier
 
     given = {name: flags[name] for name in SETTABLE if flags[name] not in (None, [])}
-    sources, notifier = Sources(config, dict(os.environ), given, bundles or ()), Notifier(os.environ)
+    sources, notifier = Sources(config, dict(os.environ), given, bundles or (), listen or ()), Notifier(os.environ)
     if check:
         _check(sources)
         return
@@ -87,8 +91,10 @@ def serve(
 
 def _check(sources: "Sources") -> None:
     from taktd.engines.backends.placement import Placement
+    from taktd.engines.bundle.description import describe
     from taktd.engines.bundle.pairing import encoder_for
     from taktd.engines.bundle.store import open_bundle
+    from taktd.runtime.adapters.opening import check_names, read_tokens
     from taktd.runtime.config.settings import SETTABLE
     from taktd.runtime.config.sources import check_bundles
     from taktd.runtime.network.access import Access
@@ -101,6 +107,8 @@ def _check(sources: "Sources") -> None:
     models = settings.models_or_built_in
     bundles = {name: open_bundle(model.bundle) for name, model in models.items()}
     choices = Placement(list(bundles.values()), settings.wishes, [model.device for model in models.values()]).choices
+    read_tokens(settings, places)
+    check_names(settings, places, [describe(bundle) | {"name": name} for name, bundle in bundles.items()])
     if settings.record:
         nearest = next(
             folder for folder in (settings.record.absolute(), *settings.record.absolute().parents) if folder.exists()
@@ -125,6 +133,10 @@ def _check(sources: "Sources") -> None:
         rows.append(
             [f"model {name}", f"{choice.bundle.folder} on {choice.backend.device_id}", place.partition(": models")[0]]
         )
+    rows += [
+        [f"listener {name}", f"{each.protocol} on {each.bind}", places[f"listeners.{name}"].partition(": listeners")[0]]
+        for name, each in settings.listeners.items()
+    ]
     print_table(["setting", "value", "from"], rows, text_columns=3)
     if access.key:
         print_line(f"\nAllowed clients: {', '.join(access.allowed.values())}")

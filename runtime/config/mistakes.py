@@ -9,10 +9,11 @@ from pydantic_core import ErrorDetails
 
 from taktd.engines.documents import tomllib
 from taktd.robots.wire import shown
+from taktd.runtime.config.listeners import ListenerSettings
 from taktd.runtime.config.settings import SETTABLE, Assignment, Settings
 
 _MAX_LINES_TRIED = 50
-_MEANT = {"port": "bind", "host": "bind", "address": "bind", "listen": "bind", "gpu": "tensorrt", "path": "bundle"}
+_MEANT = {"port": "bind", "host": "bind", "address": "bind", "gpu": "tensorrt", "path": "bundle"}
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
@@ -24,9 +25,12 @@ def nearest(word: str, choices: Collection[str]) -> str:
 
 def explain(problem: ErrorDetails) -> str:
     keys, came, context = problem["loc"], problem["input"], problem.get("ctx", {})
+    is_a_listeners = keys[0] == "listeners"
     if problem["type"] == "extra_forbidden":
+        if is_a_listeners and keys[-1] not in SETTABLE:
+            return f"unknown key; the nearest is {nearest(str(keys[-1]), ListenerSettings.model_fields)!r}"
         if len(keys) > 1 and keys[-1] in SETTABLE:
-            return "this is not a model's setting; move it above the first [models.NAME] line"
+            return "this is a setting of the whole daemon; move it above the first [table]"
         if len(keys) == 1 and keys[0] in Assignment.model_fields:
             return "this is a model's setting; put it below a line such as [models.arm]"
         if len(keys) == 1 and isinstance(came, dict) and came and came.keys() <= set(SETTABLE):
@@ -34,15 +38,15 @@ def explain(problem: ErrorDetails) -> str:
         known = (Assignment if len(keys) > 1 else Settings).model_fields
         return f"unknown key; the nearest is {nearest(str(keys[-1]), known)!r}"
     if problem["type"] == "missing":
-        return 'it is missing; add a line such as bundle = "my-policy"'
-    if problem["type"] in ("model_type", "dict_type"):
+        return "it is missing" + '; add a line such as bundle = "my-policy"' * (not is_a_listeners)
+    if problem["type"] in ("model_type", "dict_type") and not is_a_listeners:
         return 'expected a table such as [models.arm], with bundle = "my-policy" below it'
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if problem["type"].startswith("bool_"):
         reason = "expected true or false"
-    elif choices := re.findall(r"'(\w+)'", str(context.get("expected", ""))):
+    elif choices := re.findall(r"'([\w.-]+)'", str(context.get("expected", ""))):
         reason += f"; the nearest is {nearest(str(came), choices)!r}"
-    return f"got {shown(came)}, but {reason}"
+    return reason if isinstance(came, dict) and problem["type"] == "value_error" else f"got {shown(came)}, but {reason}"
 
 
 def line_of(text: str, keys: Sequence[str | int]) -> int | None:

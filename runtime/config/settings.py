@@ -5,25 +5,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from taktd.engines.backends.placement import Wishes
 from taktd.engines.builtin import SERVED_BY_DEFAULT
 from taktd.engines.bundle.schema import Section
 from taktd.robots.wire import DEFAULT_ENDPOINT
+from taktd.runtime.config.listeners import ListenerSettings
+from taktd.runtime.config.paths import GivenPath
 from taktd.runtime.network.endpoint import is_local, metrics_address
 
 FORMAT_VERSION: Final = 1
-
-
-def _path(text: object, info: ValidationInfo) -> Path:
-    """The context is the folder that relative paths start from."""
-    if not isinstance(text, str | Path) or not str(text):
-        raise ValueError("expected a path in quotes")
-    if re.search(r"[\x00-\x1f]", str(text)):
-        raise ValueError("a path cannot hold a control character; write / where Windows has \\")
-    path = Path(info.context or "", os.path.expanduser(text))  # noqa: PTH111  (it does not raise for an unknown user)
-    return path if os.path.lexists(path) else Path(str(path).replace("\\", "/"))
 
 
 def _sysfs_folder(path: Path) -> Path:
@@ -67,8 +59,7 @@ def _list(value: object) -> Any:
     return [] if value == "" else value if isinstance(value, list) else [value]
 
 
-_Path = Annotated[Path, BeforeValidator(_path)]
-_Paths = Annotated[list[_Path], BeforeValidator(_list)]
+_Paths = Annotated[list[GivenPath], BeforeValidator(_list)]
 _Count = Annotated[int, BeforeValidator(_number)]
 _Address = Annotated[str, BeforeValidator(lambda value: str(value)), AfterValidator(_metrics)]
 _OFF = ("", "off", "false", "no", "none")
@@ -76,7 +67,7 @@ _OFF_IS_NONE = BeforeValidator(lambda value: None if str(value).lower() in _OFF 
 
 
 class Assignment(Section):
-    bundle: _Path
+    bundle: GivenPath
     device: Annotated[str, AfterValidator(_device)] | None = None
 
 
@@ -85,7 +76,7 @@ class Settings(Section):
     bind: Annotated[
         list[Annotated[str, AfterValidator(_endpoint)]], Field(min_length=1, max_length=3), BeforeValidator(_list)
     ] = Field(default=[DEFAULT_ENDPOINT])
-    key: Annotated[_Path | None, _OFF_IS_NONE] = None
+    key: Annotated[GivenPath | None, _OFF_IS_NONE] = None
     allowed_clients: _Paths = Field(default=[])
     insecure: bool = False
     max_clients: _Count = Field(default=64, ge=1, le=1024)
@@ -95,11 +86,12 @@ class Settings(Section):
     cuda_graphs: bool = True
     metrics: Annotated[_Address | None, _OFF_IS_NONE] = None
     telemetry: bool = True
-    sysfs_root: Annotated[_Path, AfterValidator(_sysfs_folder)] = Path("/sys")
+    sysfs_root: Annotated[GivenPath, AfterValidator(_sysfs_folder)] = Path("/sys")
     energy_profile: _Paths = Field(default=[])
-    record: Annotated[Annotated[_Path, BeforeValidator(_folder)] | None, _OFF_IS_NONE] = None
+    record: Annotated[Annotated[GivenPath, BeforeValidator(_folder)] | None, _OFF_IS_NONE] = None
     record_limit_mb: _Count = Field(default=1000, ge=1, le=10_000_000)
     models: dict[Annotated[str, Field(min_length=1)], Assignment] = Field(default={})
+    listeners: dict[Annotated[str, Field(min_length=1)], ListenerSettings] = Field(default={}, max_length=8)
 
     @property
     def models_or_built_in(self) -> dict[str, Assignment]:
@@ -110,7 +102,7 @@ class Settings(Section):
         return Wishes(self.backend, self.threads, self.emulate, self.cuda_graphs)
 
 
-SETTABLE = tuple(name for name in Settings.model_fields if name not in ("format_version", "models"))
+SETTABLE = tuple(name for name in Settings.model_fields if name not in ("format_version", "models", "listeners"))
 """By a flag or a variable."""
 LISTS = ("bind", "allowed_clients", "energy_profile")
 RELOADABLE = ("models", "allowed_clients")

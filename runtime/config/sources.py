@@ -31,14 +31,18 @@ class Sources:
     flags: Mapping[str, object] = field(default_factory=dict)
     bundles: Sequence[str] = ()
     """Each is [NAME=]BUNDLE."""
+    listen: Sequence[str] = ()
+    """Each is PROTOCOL=URL."""
 
     def read(self) -> tuple[Settings, dict[str, str]]:
         """Also where each was set, for messages. It reads the file anew."""
         values: dict[str, Any] = {}
         places: dict[str, str] = {}
-        for document, folder, place in (*self._file(), self._variables(), (self.flags, None, _flag)):
+        for document, folder, place in (*self._file(), self._variables(), (self._all_flags(), None, _flag)):
             checked = _checked(document, folder, place)
-            values |= {name: getattr(checked, name) for name in checked.model_fields_set}
+            listeners = values.get("listeners", {}) | checked.listeners
+            places |= {f"listeners.{name}": place(["listeners", name]) for name in checked.listeners}
+            values |= {name: getattr(checked, name) for name in checked.model_fields_set} | {"listeners": listeners}
             places |= {name: place([name]) for name in checked.model_fields_set}
             places |= {f"models.{name}": place(["models", name, "bundle"]) for name in checked.models}
         models = dict(values.get("models", {}))
@@ -48,6 +52,13 @@ class Sources:
                 bundle=folder, device=models[name].device if name in models else None
             )
         return Settings().model_copy(update=values | {"models": models}), places
+
+    def _all_flags(self) -> dict[str, object]:
+        pairs = [argument.partition("=") for argument in self.listen]
+        if len({protocol for protocol, _, _ in pairs}) < len(pairs):
+            raise ConfigError("--listen: each protocol may be given once. The configuration file can have more.")
+        listeners = {protocol: {"protocol": protocol, "bind": url} for protocol, _, url in pairs}
+        return {**self.flags, "listeners": listeners}
 
     def _file(self) -> list[tuple[Mapping[str, object], Path | None, Callable[[_Keys], str]]]:
         if not (named := self.file or self.environment.get(CONFIG_VARIABLE)):
@@ -97,7 +108,7 @@ def _checked(document: Mapping[str, object], folder: Path | None, place: Callabl
 
 
 def _flag(keys: _Keys) -> str:
-    return f"--{str(keys[0]).replace('_', '-')}"
+    return "--listen" if keys[0] == "listeners" else f"--{str(keys[0]).replace('_', '-')}"
 
 
 def _place_in_file(path: Path, text: str, keys: _Keys) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from taktd.robots import Chunk, Client, RobotStatus
 from taktd.robots.control.binding import Binding
+from taktd.robots.control.history import History
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.loop import ControlLoop, Settings
 from taktd.robots.control.policy import PolicyFacts
@@ -55,7 +56,7 @@ def run_episode(robot: "SimRobot", client: Client, description: dict[str, Any], 
         binding, Settings(EVALUATED_MODES[cell.mode], cell.horizon), LatencyEstimate(cell.delay_ticks / HZ)
     )
     under_way: dict[int, tuple[int, Chunk]] = {}
-    chunks = 0
+    chunks, history = 0, History()
 
     def deliver(tick: int) -> None:
         if tick in under_way:
@@ -63,9 +64,11 @@ def run_episode(robot: "SimRobot", client: Client, description: dict[str, Any], 
 
     for tick in range(EPISODE_TICKS):
         deliver(tick)
+        if binding.policy.history:
+            history.add(_observe(robot, binding, cell.control), binding, tick / HZ)
         if request := loop.observe(tick / HZ, binding.pose_in(robot.read_state())):
             chunk = client.predict(
-                _observe(robot, binding, cell.control),
+                history.stacked(binding) if binding.policy.history else _observe(robot, binding, cell.control),
                 model=cell.model,
                 noise=_noise(description["noise"], rng),
                 prefix=request.prefix,

@@ -50,8 +50,9 @@ class Received:
 
 
 class Listener:
-    def __init__(self, context: "zmq.Context[Any]", address: str, access: Access, max_clients: int) -> None:
-        self._access, self._key = access, access.key_for(address)
+    def __init__(self, context: "zmq.Context[Any]", address: str, access: Access | None, max_clients: int) -> None:
+        """Without `access`, it is another protocol's, whose clients have no keys."""
+        self._access, self._key = access, access.key_for(address) if access else None
         self.peers = Peers(max_clients)
         self._holding: set[Peer] = set()
         self._refusals: Counter[str] = Counter()
@@ -152,6 +153,7 @@ class Listener:
         """Any thread may ask."""
         return {
             "endpoint": self.endpoint,
+            "protocol": "taktd",
             "access": "curve" if self._key else "insecure" if self.is_open_to_all else "local",
             "connections": len(self.peers.by_descriptor),
             "clients": self.peers.clients,
@@ -161,7 +163,7 @@ class Listener:
     def _pass_on(self, peer: Peer, frames: list[zmq.Frame], handle: Callable[[Received], None]) -> None:
         identity, first, *rest = frames
         sender = f"client {peer.number}"
-        if self._key:
+        if self._access and self._key:
             if (name := self._access.allowed.get(origin_of(first)[1])) is None:
                 self._cut(peer, "revoked", "its key is no longer allowed")
                 return

@@ -48,6 +48,10 @@ class Peer:
         """When its next message may be handled."""
         return self._paid_until_s - _BURST_S if self._held else math.inf
 
+    def wait_s(self, now_s: float) -> float:
+        """For a connection whose messages are read only when they are due."""
+        return max(self._paid_until_s - _BURST_S - now_s, 0)
+
     def hold(self, handling: Callable[[], None], size_bytes: int, now_s: float) -> bool:
         """Each message passes through here. Returns False if too many are held back already."""
         self.heard_s, self._unfinished_bytes = now_s, None

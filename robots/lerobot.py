@@ -1,0 +1,125 @@
+"""A LeRobot robot under a Controller. LeRobot itself, which is optional, is imported only to make one."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import make_dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from taktd.robots.control.command import Command
+from taktd.robots.control.limits import bare_name
+from taktd.robots.errors import failure
+from taktd.robots.wire import shown
+
+_IMAGES = "observation.images."
+
+
+class Robot(Protocol):
+    """What is used of lerobot.robots.Robot."""
+
+    @property
+    def observation_features(self) -> Mapping[str, Any]: ...
+
+    @property
+    def action_features(self) -> Mapping[str, Any]: ...
+
+    @property
+    def is_calibrated(self) -> bool: ...
+
+    @property
+    def is_connected(self) -> bool: ...
+
+    def connect(self, calibrate: bool = True) -> None: ...
+
+    def get_observation(self) -> Mapping[str, Any]: ...
+
+    def send_action(self, action: dict[str, float]) -> object: ...
+
+    def disconnect(self) -> None: ...
+
+
+def make_robot(arguments: Sequence[str]) -> Robot:
+    """From the `--robot.…` flags that LeRobot's own commands take. It is not connected."""
+    try:
+        draccus, robots = importlib.import_module("draccus"), importlib.import_module("lerobot.robots")
+        # A type of robot or camera is known once its module has been imported.
+        for package in (robots, importlib.import_module("lerobot.cameras")):
+            for module in (module for module in pkgutil.iter_modules(package.__path__) if module.ispkg):
+                with suppress(ImportError):
+                    importlib.import_module(f"{package.__name__}.{module.name}")
+        importlib.import_module("lerobot.utils.import_utils").register_third_party_plugins()
+    except ImportError as cause:
+        fix = "With Python 3.12 or later, run in taktd's folder: pip install '.[lerobot]'"
+        raise failure("invalid_argument", f"cannot import LeRobot ({cause}). {fix}") from cause
+    try:
+        flags = draccus.parse(
+            make_dataclass("Flags", [("robot", robots.RobotConfig)]), args=list(arguments), exit_on_error=False
+        )
+        robot: Robot = robots.make_robot_from_config(flags.robot)
+    except Exception as cause:  # Each robot's constructor has errors of its own.
+        raise failure("invalid_argument", f"LeRobot cannot make that robot: {cause.__cause__ or cause}") from cause
+    return robot
+
+
+class Wiring:
+    """Between a robot's features and a policy's inputs. It raises if they do not fit, before anything is connected."""
+
+    def __init__(self, robot: Robot, description: Mapping[str, Any], task: str | None) -> None:
+        features, inputs = robot.observation_features, description["inputs"]
+        self.joints = list(robot.action_features)
+        self._numbers = [name for name, kind in features.items() if not isinstance(kind, tuple)]
+        self._cameras = [name for name, kind in features.items() if isinstance(kind, tuple)]
+        self._fixed = {entry["name"]: task for entry in inputs if entry["type"] == "text"}
+        if self._fixed and task is None:
+            raise failure("invalid_argument", "this policy reads an instruction. Give it with --task.")
+        offered = {_IMAGES + name for name in self._cameras}
+        for entry in inputs:
+            if (
+                entry["type"] == "image"
+                and entry["required"]
+                and offered.isdisjoint([entry["name"], *entry["aliases"]])
+            ):
+                problem = f"the policy needs the camera {shown(entry['name'].removeprefix(_IMAGES))}"
+                raise failure("incompatible_model", f"{problem}, and --robot.cameras has {shown(self._cameras)}")
+        state = next(entry for entry in inputs if entry["type"] == "vector")
+        self._state_name = state["name"]
+        self._check_state(state["shape"][0], state["joints"], description["outputs"][0]["joints"] or ())
+
+    def check_kinds(self, velocity_joints: Sequence[str]) -> None:
+        """A rate's hold would send a position to zero, and a position's hold would keep a wheel turning."""
+        for name in self.joints:
+            if not name.endswith((".pos", ".vel")):
+                problem = f"cannot tell what holds {shown(name)} still: its name ends in neither .pos nor .vel"
+                raise failure("incompatible_model", f"{problem}. Drive this robot with a Controller of your own.")
+            if name.endswith(".vel") != (name in velocity_joints):
+                gives = "a velocity" if name in velocity_joints else "a position"
+                raise failure("incompatible_model", f"the policy gives {gives} for the robot's {shown(name)}")
+
+    def observation(self, reading: Mapping[str, Any]) -> dict[str, object]:
+        frames = {_IMAGES + name: reading.get(name) for name in self._cameras}
+        state = np.array([reading.get(name, np.nan) for name in self._numbers], np.float64)
+        return {**frames, **self._fixed, self._state_name: state}
+
+    def action(self, command: Command) -> dict[str, float]:
+        return dict(zip(self.joints, command.action.tolist(), strict=True))
+
+    def _check_state(self, size: int, names: Sequence[str] | None, driven: Sequence[str]) -> None:
+        """The Controller orders the joints, if the robot reads them as it drives them. The rest must be in place."""
+        own = [bare_name(name) for name in self.joints]
+        read = [name for name in self._numbers if name in self.joints]
+        is_in_place = len(self._numbers) == size and read == [name for name in self.joints if name in read]
+        for theirs, ours in zip(names or (), self._numbers, strict=False):
+            is_joint = bare_name(theirs) in map(bare_name, driven)
+            is_in_place &= (
+                (bare_name(ours) in own and theirs.endswith(".vel") == ours.endswith(".vel"))
+                if is_joint
+                else theirs == ours
+            )
+        if not is_in_place:
+            expected = shown(list(names)) if names else f"{size} values"
+            raise failure(
+                "incompatible_model", f"the policy's state is {expected}, and the robot's is {shown(self._numbers)}"
+            )

@@ -1,0 +1,131 @@
+"""One connection of another protocol's client, as requests to the daemon's own service."""
+
+import hmac
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from taktd.engines.arrays import Array
+from taktd.robots.errors import TaktdError, failure
+from taktd.robots.status import MAX_NAME_CHARS, RobotStatus
+from taktd.robots.wire import Jpeg, Message
+from taktd.runtime.adapters.names import Names, Sensed
+from taktd.runtime.config.listeners import ListenerSettings
+from taktd.runtime.requests import Predict, Request
+from taktd.runtime.service import Service
+
+_log = logging.getLogger("taktd")
+
+
+@dataclass(frozen=True)
+class Answer:
+    actions: Array
+    """(rows, joints), in the policy's order."""
+    timing: dict[str, Any]
+    names: Names
+
+
+Done = Callable[[Answer | TaktdError], None]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What all the connections to one listener share."""
+
+    name: str
+    settings: ListenerSettings
+    token: str | None
+    service: Service
+
+    def accepts(self, token: object) -> bool:
+        return self.token is None or (isinstance(token, str) and hmac.compare_digest(_bytes(token), _bytes(self.token)))
+
+    def names(self) -> Names:
+        return Names(self.settings, self.service.describe_policy(self.settings.model))
+
+
+class Session:
+    """These clients cannot be told that the model has changed. They get errors instead, until they begin anew."""
+
+    def __init__(self, adapter: Adapter, number: int) -> None:
+        self.adapter = adapter
+        self._name = f"{adapter.name[: MAX_NAME_CHARS - 24]} ({number})"
+        self._names: Names | None = None
+        self._episode, self._has_asked = 1, False
+        self._warnings: Sequence[str] = ()
+
+    @property
+    def names(self) -> Names:
+        """Of the model that it is bound to."""
+        if self._names is None or self.adapter.settings.carry_on or not self._has_asked:
+            self._names = self.adapter.names()
+        return self._names
+
+    def reset(self) -> None:
+        self._names, self._episode, self._has_asked = None, self._episode + self._has_asked, False
+
+    def ask(self, names: Names, sensed: Sensed, done: Done, noise: Array | None = None) -> None:
+        """Raises, or else calls `done` exactly once, from any thread."""
+        observation, description = names.observation(sensed), names.description
+        arrays = (value.data if isinstance(value, Jpeg) else value for value in observation.values())
+        request = Request(
+            task=Predict(noise, None),
+            kind="policy",
+            model=description["name"],
+            observation=observation,
+            size_bytes=sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in arrays),
+            budget_ms=math.inf,
+            # With a rate, background work leaves room for its next request.
+            robot=RobotStatus(self._name, names.output["fps"], episode=self._episode),
+            peer=self._name,
+        )
+        self._has_asked = True
+        self.adapter.service.submit(request, partial(self._conclude, names, done))
+
+    def _conclude(self, names: Names, done: Done, outcome: Message | TaktdError) -> None:
+        if isinstance(outcome, TaktdError):
+            done(outcome)
+        elif outcome.header["fingerprint"] != names.description["fingerprint"]:
+            fix = "Reset or reconnect to take the new one, or set `carry_on` for the listener."
+            done(failure("incompatible_model", f"the daemon now serves another model. {fix}"))
+        else:
+            if (warnings := outcome.header["warnings"]) != self._warnings:  # These protocols have no place for them.
+                self._warnings = warnings
+                for warning in warnings:
+                    _log.warning("%s: %s", self.adapter.name, warning)
+            done(Answer(np.asarray(outcome.own_value("actions")), outcome.header["timing"], names))
+
+
+def as_failure(error: Exception) -> TaktdError:
+    """One request's bug must not take the daemon from the other robots."""
+    if isinstance(error, TaktdError):
+        return error
+    _log.error("unexpected failure on a request", exc_info=error)
+    return failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details")
+
+
+def text_of(value: object) -> str | None:
+    """Out of however many lists of one, which is how a batch of one instruction comes."""
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    return value if isinstance(value, str) else None
+
+
+def numbers_of(value: object) -> Array | None:
+    """An array, a number, or a plain list of numbers."""
+    is_plain = isinstance(value, list) and all(
+        type(each) is float or (type(each) is int and abs(each) < 2**53) for each in value
+    )
+    if is_plain or type(value) in (int, float):
+        return np.array(value, np.float64)
+    return value if isinstance(value, np.ndarray) and value.dtype.kind != "U" else None
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
