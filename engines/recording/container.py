@@ -46,6 +46,10 @@ def summary_of(file: BinaryIO) -> Summary | None:
         return None
 
 
+def is_chunk(file: BinaryIO, offset: int) -> bool:
+    return offset < 2**62 and os.pread(file.fileno(), 1, offset) == bytes([Opcode.CHUNK])
+
+
 def is_whole(file: BinaryIO) -> bool:
     size_bytes = os.fstat(file.fileno()).st_size
     return size_bytes > len(ENDING) and os.pread(file.fileno(), len(MAGIC), size_bytes - len(MAGIC)) == MAGIC
@@ -57,6 +61,8 @@ def records_at(file: BinaryIO, span: tuple[int, int]) -> list[McapRecord]:
     if size_bytes > _MAX_RECORD_BYTES:
         raise ValueError(f"a record of {size_bytes} bytes")
     data = os.pread(file.fileno(), size_bytes, offset) if offset < 2**62 else b""
+    if data[:1] and data[0] not in list(Opcode):  # No checksum covers this byte.
+        raise ValueError(f"a record of the unknown kind {data[0]}")
     if data[:1] and data[0] not in _WITH_CONTENT:
         return []
     try:

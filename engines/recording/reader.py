@@ -17,7 +17,7 @@ from PIL import Image
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.errors import CaseError, listing
 from taktd.engines.policy.guidance import Prefix
-from taktd.engines.recording.container import MAGIC, ends_after, is_whole, records_at, spans, summary_of
+from taktd.engines.recording.container import MAGIC, ends_after, is_chunk, is_whole, records_at, spans, summary_of
 from taktd.engines.recording.messages import FORMAT_VERSION, METADATA_NAME, SUFFIX, Request, matrix_of
 
 _log = logging.getLogger("taktd")
@@ -159,6 +159,10 @@ def _records_in(path: Path, on_damage: Callable[[str], object]) -> Iterator[tupl
                     found = [span for span in found if sum(span) <= indexed[0][0]] + indexed
                 else:
                     on_damage(f"{path}: it is damaged near byte {end}, and nothing after that can be read")
+            for chunk in summary.chunk_indexes if summary else ():
+                if not is_chunk(file, offset := chunk.chunk_start_offset):
+                    on_damage(f"{path}: skipped a damaged part at byte {offset}: the index has a chunk there")
+                    found = [span for span in found if span[0] != offset]
             for span in found:
                 try:
                     records = records_at(file, span)

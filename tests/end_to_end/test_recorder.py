@@ -1,6 +1,7 @@
 """Recordings of a real daemon, read with MCAP's own library, and what they feed."""
 
 import base64
+import contextlib
 import io
 import json
 import resource
@@ -245,6 +246,20 @@ def test_a_damaged_recording_gives_its_good_requests_or_a_clear_error(recording,
         assert set(found) <= answers
         counts.add(len(found))
     assert {0, 8} < counts
+
+
+def test_a_chunk_that_is_taken_for_another_kind_of_record_is_reported(recording, tmp_path):
+    with next(recording[0].glob("*.mcap")).open("rb") as file:
+        offset = make_reader(file).get_summary().chunk_indexes[0].chunk_start_offset
+        file.seek(0)
+        data = file.read()
+    for opcode, cut_bytes in ((5, 0), (7, 0), (150, 0), (150, 9)):
+        spoilt, damage = bytearray(data[: len(data) - cut_bytes]), []
+        spoilt[offset] = opcode
+        (tmp_path / "spoilt.mcap").write_bytes(spoilt)
+        with contextlib.suppress(CaseError):
+            read_recording(tmp_path, damage.append)
+        assert f"damaged part at byte {offset}" in damage[0]
 
 
 def test_a_recording_of_format_version_1_still_replays_and_a_newer_one_is_refused(tmp_path):
