@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from taktd.engines.bundle.policy_spec import Instruction
 from taktd.engines.bundle.schema import RelativePath
 from taktd.engines.checkpoint import statistics
 from taktd.engines.checkpoint.config import ACTION, Feature, NoEffect, NormalizationMode, PolicyConfig, Strict
@@ -194,3 +195,13 @@ def _read_normalizer(source: Source, filename: str, step: _Step) -> Normalizer:
 
 def _modes(features: dict[str, Feature], by_type: dict[str, NormalizationMode]) -> dict[str, NormalizationMode]:
     return {name: by_type.get(feature.type, "IDENTITY") for name, feature in features.items()}
+
+
+def instruction_of(processors: Processors) -> Instruction:
+    return Instruction(
+        name=processors.tokenizer.task_key,
+        tokenizer="tokenizer.json",
+        max_tokens=processors.tokenizer.max_length,
+        ending=processors.instruction_ending,
+        template="pi05" if processors.state_in_prompt else None,
+    )

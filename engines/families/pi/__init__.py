@@ -4,9 +4,9 @@ import re
 from functools import partial
 from typing import Any
 
-from taktd.engines.bundle.policy_spec import Images, ImageSize, Instruction, PolicySpec, Solver
+from taktd.engines.bundle.policy_spec import Images, ImageSize, PolicySpec, Solver
 from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import PREPROCESSOR, Processors, read_processors
+from taktd.engines.checkpoint.processors import PREPROCESSOR, Processors, instruction_of, read_processors
 from taktd.engines.checkpoint.source import Source
 from taktd.engines.checkpoint.tokenizer import read_tokenizer
 from taktd.engines.checkpoint.weights import read_weights
@@ -60,13 +60,7 @@ def _spec(config: PiConfig, processors: Processors, interface: Interface) -> Pol
         cameras=interface.cameras(config.cameras),
         images=Images(size=ImageSize(height=height, width=width), fit="pad_centre"),
         state=state,
-        instruction=Instruction(
-            name=processors.tokenizer.task_key,
-            tokenizer="tokenizer.json",
-            max_tokens=processors.tokenizer.max_length,
-            ending=processors.instruction_ending,
-            template="pi05" if processors.state_in_prompt else None,
-        ),
+        instruction=instruction_of(processors),
         rename=interface.rename(),
         action=action,
         solver=Solver(steps=steps, step_size=-1 / steps, noise_law="normal", width=config.max_action_dim),

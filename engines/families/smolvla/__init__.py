@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from taktd.engines.bundle.policy_spec import ALOHA_JOINT_COUNT, Images, ImageSize, Instruction, PolicySpec, Solver
+from taktd.engines.bundle.policy_spec import ALOHA_JOINT_COUNT, Images, ImageSize, PolicySpec, Solver
 from taktd.engines.checkpoint.config import ACTION
 from taktd.engines.checkpoint.interface import Hints, Interface
 from taktd.engines.checkpoint.processors import (
@@ -11,6 +11,7 @@ from taktd.engines.checkpoint.processors import (
     Processors,
     TokenizerStep,
     embedded_normalizers,
+    instruction_of,
     read_processors,
 )
 from taktd.engines.checkpoint.source import Source
@@ -80,12 +81,7 @@ def _spec(config: SmolVLAConfig, processors: Processors, interface: Interface) -
         cameras=interface.cameras(config.cameras),
         images=Images(size=ImageSize(height=height, width=width), fit="pad_top_left"),
         state=state,
-        instruction=Instruction(
-            name=processors.tokenizer.task_key,
-            tokenizer="tokenizer.json",
-            max_tokens=processors.tokenizer.max_length,
-            ending=processors.instruction_ending,
-        ),
+        instruction=instruction_of(processors),
         rename=interface.rename(),
         action=action,
         solver=Solver(
