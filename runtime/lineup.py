@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from taktd.engines.backends.placement import Placement, Wishes
 from taktd.engines.bundle.store import open_bundle
@@ -93,15 +94,22 @@ class Lineup:
         else:
             self._turns[job.model.device_id].submit(job)
 
-    def replace(self, assignments: Mapping[str, Assignment], check_room: Callable[[int], None]) -> list[str]:
+    def replace(
+        self,
+        assignments: Mapping[str, Assignment],
+        check_models: Callable[[list[dict[str, Any]]], None],
+        check_room: Callable[[int], None],
+    ) -> list[str]:
         """Load what has changed beside the old, and swap all of it or none. Returns the names that are new.
 
-        It blocks, and only one thread may call it. `check_room` is told how many bytes the CPU's new models need.
+        It blocks, and only one thread may call it. `check_models` is given the descriptions of all that would be
+        served, and `check_room` the bytes that the CPU's new models need.
         """
         wanted, old = self._workers_for(assignments), self._serving
         new = [worker for worker in wanted.values() if worker not in old.values()]
         self._others = new
         try:
+            check_models([worker.model.description for worker in wanted.values()])
             check_room(sum(worker.model.weight_bytes for worker in new if worker.model.device_id == "cpu"))
             self._load(new)
             with self._swap:

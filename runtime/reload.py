@@ -10,8 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from taktd.engines.backends.gpu.memory import RESERVE_BYTES
-from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import ConfigError, EngineError, OutOfMemoryError
 from taktd.runtime.config.settings import RELOADABLE, Settings
 from taktd.runtime.config.sources import Sources, check_bundles
@@ -30,12 +28,12 @@ class Reloader:
         settings: Settings,
         lineup: Lineup,
         access: Access,
-        check: Callable[[list[dict[str, Any]]], None],
+        check_models: Callable[[list[dict[str, Any]]], None],
         on_end: Callable[[], None],
     ) -> None:
-        """`settings` are those of the start. `check` raises if the models so described would not do."""
+        """`settings` are those of the start. `check_models` raises if those so described would not do."""
         self._sources, self._settings, self._lineup = sources, settings, lineup
-        self._access, self._check, self._on_end = access, check, on_end
+        self._access, self._check_models, self._on_end = access, check_models, on_end
         self.under_way = False
         self._key_paths, self._keys_lock = settings.allowed_clients, threading.Lock()
         self._succeeded = self._failed = 0
@@ -62,9 +60,8 @@ class Reloader:
 
     def _read_keys(self) -> None:
         with self._keys_lock:
-            with contextlib.suppress(
-                EngineError
-            ):  # The reload reports it. The files that were named before still count.
+            # The reload reports it. The files that were named before still count.
+            with contextlib.suppress(EngineError):
                 self._key_paths = self._sources.read()[0].allowed_clients
             self._access.read_allowed(self._key_paths)
         for problem in self._access.unusable:
@@ -101,12 +98,7 @@ class Reloader:
         ]
         if self._settings.models and not settings.models:
             raise ConfigError("the configuration names no model. Add a [models.NAME] table.")
-        # Against the listeners that are open, whose clients would otherwise lose their model.
-        described = [
-            describe(open_bundle(each.bundle)) | {"name": name} for name, each in settings.models_or_built_in.items()
-        ]
-        self._check(described)
-        return self._lineup.replace(settings.models_or_built_in, self._check_room)
+        return self._lineup.replace(settings.models_or_built_in, self._check_models, self._check_room)
 
     def _check_room(self, weight_bytes: int) -> None:
         """If the kernel ran out instead, it would kill the old model too. A GPU's memory is checked as at the start."""

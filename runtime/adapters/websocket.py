@@ -15,7 +15,6 @@ from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from taktd.engines.arrays import Array
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import MAX_MESSAGE_BYTES
 from taktd.runtime.adapters.arrays import Codec, Decoder
@@ -54,14 +53,14 @@ class Talk:
             raise failure("bad_message", "expected a binary frame of msgpack, got text")
         return await asyncio.to_thread(Decoder(codec).decode, packed)
 
-    async def ask(self, names: Names, sensed: Sensed, noise: Array | None = None) -> Answer:
+    async def ask(self, names: Names, sensed: Sensed) -> Answer:
         loop, outcomes = asyncio.get_running_loop(), asyncio.Queue[Answer | TaktdError]()
 
         def done(outcome: Answer | TaktdError) -> None:
             with contextlib.suppress(RuntimeError):  # The listener has stopped.
                 loop.call_soon_threadsafe(outcomes.put_nowait, outcome)
 
-        self.session.ask(names, sensed, done, noise)
+        self.session.ask(names, sensed, done)
         if isinstance(outcome := await outcomes.get(), TaktdError):
             raise outcome
         return outcome

@@ -276,3 +276,13 @@ def test_a_bad_request_gets_vla_cpps_own_error(vla_cpp, fp32_bundle, change, phr
         peer.send(vla_request(fp32_bundle, lerobot_case()[0], **{"noise": []} | change))
         reply = response(peer.recv())
     assert (phrase in reply.error, reply.id, len(reply.chunk)) == (True, 0 if "parse" in phrase else 2**40, 0)
+
+
+def test_a_reload_that_would_take_a_listeners_model_away_fails(echo, family_bundle, tmp_path):
+    point(link := tmp_path / "arm", echo(1))
+    with adapted(tmp_path, {"arm": link}, {"new": ("gr00t", "")}) as daemon, Client(daemon.endpoint) as native:
+        before = native.describe_model()["fingerprint"]
+        point(link, family_bundle("act"))
+        reload(daemon, native)
+        assert "cannot be told" in native.health()["reload"]["error"]
+        assert native.describe_model()["fingerprint"] == before
