@@ -1,20 +1,22 @@
 """LeRobot as the judge: write a checkpoint in its format with its answers, or time it.
 
-Needs Python 3.12 and `pip install "lerobot[smolvla,diffusion,peft]==0.6.1"`, in an environment of its own.
+Needs Python 3.12 and `pip install "lerobot[smolvla,diffusion,peft]==0.6.1" scikit-image`, in an environment of its own.
 
     lerobot_oracle.py make DIR [--family F] [--cases N] [--set KEY=JSON ...]   a full-size checkpoint, and DIR/cases
     lerobot_oracle.py answer DIR CASES                       add LeRobot's answers to .npz observations
     lerobot_oracle.py time DIR CASE                          one timed prediction per line of input
 
 `make` keeps SmolVLA's published backbone. All other weights, and the statistics, are seeded and not trained.
+Every second case shows real photographs.
 """
 
 import argparse
 import json
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -38,6 +40,31 @@ _WITHOUT_DOWNLOADS = {
     "act": {"pretrained_backbone_weights": None},
     "diffusion": {"pretrained_backbone_weights": None},
 }
+_DEPTH_FILE = "depth_divisor.txt"
+
+
+@contextmanager
+def building(family: str, folder: Path) -> Iterator[None]:
+    """Builds a π model with as few layers as `make --depth-divisor` gave it, which LeRobot has no setting for."""
+    with ExitStack() as patches:
+        if family in ("pi0", "pi05"):
+            # LeRobot takes minutes to draw billions of weights, which are then overwritten.
+            patches.enter_context(no_init_weights())
+        if (folder / _DEPTH_FILE).exists():
+            divisor = int((folder / _DEPTH_FILE).read_text())
+            module = import_module(f"lerobot.policies.{family}.modeling_{family}")
+
+            def gemma(variant: str, whole: Any = module.get_gemma_config) -> Any:
+                (config := whole(variant)).depth //= divisor
+                return config
+
+            def paligemma(config: Any, kind: Any = module.PaliGemmaForConditionalGenerationWithPiGemma) -> Any:
+                config.vision_config.num_hidden_layers //= divisor
+                return kind(config=config)
+
+            changes = {"get_gemma_config": gemma, "PaliGemmaForConditionalGenerationWithPiGemma": paligemma}
+            patches.enter_context(mock.patch.multiple(module, **changes))
+        yield
 
 
 class Oracle:
@@ -55,8 +82,7 @@ class Oracle:
             )
             self._policy = PeftModel.from_pretrained(base, str(folder)).get_base_model().eval().float()
         else:
-            # Drawing billions of weights, only to overwrite them, would take minutes.
-            with no_init_weights() if self.config.type in ("pi0", "pi05") else nullcontext():
+            with building(self.config.type, folder):
                 self._policy = kind.from_pretrained(folder, config=self.config).eval().float()
         on_cpu = {"device_processor": {"device": "cpu"}}
         self._before, self._after = make_pre_post_processors(self.config, str(folder), preprocessor_overrides=on_cpu)
@@ -184,12 +210,35 @@ def observation_for(
     }
 
 
+def photographed(case: Case, first: int) -> Case:
+    """With scikit-image's sample photographs in place of the generated frames."""
+    from model_oracle import PHOTOGRAPHS, photograph
+
+    cameras, names = [key for key in case if key.startswith("observation.images.")], list(PHOTOGRAPHS)
+    return case | {
+        key: np.zeros_like(case[key]) + photograph(names[index % len(names)], case[key].shape[-3:-1])
+        for index, key in enumerate(cameras, first)
+    }
+
+
 def seeded_policy(config: PreTrainedConfig) -> PreTrainedPolicy:
     policy = get_policy_class(config.type)(config)
     # Fresh norm layers are identities, which would hide a converter that skips them.
     for name, tensor in policy.state_dict().items():
         if tensor.ndim == 1 and tensor.is_floating_point() and ".vlm." not in name:
             tensor += 0.05 * torch.randn_like(tensor)
+    return policy
+
+
+def seeded_pi(config: PreTrainedConfig, folder: Path) -> PreTrainedPolicy:
+    with building(config.type, folder):
+        policy = get_policy_class(config.type)(config)
+    for name, tensor in policy.state_dict().items():
+        if tensor.ndim > 1 and tensor.is_floating_point():
+            bound = min(0.035, (3 / tensor[0].numel()) ** 0.5)
+            tensor.uniform_(-bound, bound)
+        elif tensor.is_floating_point():  # Gemma stores its gains less one, and SigLIP does not.
+            tensor.normal_(float("vision" in name and "norm" in name and name.endswith("weight")), 0.05)
     return policy
 
 
@@ -222,10 +271,16 @@ def make(arguments: argparse.Namespace) -> None:
     options = {key: json.loads(text) for key, text in (item.split("=", 1) for item in arguments.set)}
     config = policy_config(dataset, arguments.family, **options)
     statistics = seeded_statistics(rng, dataset)
-    seeded_policy(config).save_pretrained(arguments.folder)
+    is_pi = arguments.family in ("pi0", "pi05")
+    if is_pi and arguments.depth_divisor > 1:
+        arguments.folder.mkdir(parents=True, exist_ok=True)
+        (arguments.folder / _DEPTH_FILE).write_text(str(arguments.depth_divisor))
+    (seeded_pi(config, arguments.folder) if is_pi else seeded_policy(config)).save_pretrained(arguments.folder)
     write_processors(arguments.folder, config, statistics, arguments.tokenizer)
     tasks = (TASKS[index % len(TASKS)] for index in range(arguments.cases))
-    write_cases(arguments.folder, [observation_for(config, rng, dataset, statistics, task) for task in tasks], rng)
+    observations = [observation_for(config, rng, dataset, statistics, task) for task in tasks]
+    observations[1::2] = [photographed(case, number) for number, case in enumerate(observations[1::2])]
+    write_cases(arguments.folder, observations, rng)
 
 
 def answer(arguments: argparse.Namespace) -> None:
@@ -259,6 +314,7 @@ def main() -> None:
         command.add_argument("folder", type=Path)
     maker.add_argument("--family", choices=["smolvla", "act", "diffusion", "pi0", "pi05"], default="smolvla")
     maker.add_argument("--tokenizer", help="for pi0 and pi05: a folder to use in place of PaliGemma's")
+    maker.add_argument("--depth-divisor", type=int, default=1, help="for pi0 and pi05: 3 keeps a third of the layers")
     maker.add_argument("--seed", type=int, default=0)
     maker.add_argument("--cases", type=int, default=6)
     maker.add_argument("--cameras", nargs="+", default=["top", "wrist"])
