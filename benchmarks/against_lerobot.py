@@ -3,7 +3,7 @@
     python benchmarks/against_lerobot.py CHECKPOINT --lerobot-python PYTHON
 
 CHECKPOINT comes from `tools/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders take
-turns, one request each per round, so that a noisy machine slows them alike.
+turns, one request each per round, so that a noisy machine slows them alike. Each round has the next case.
 """
 
 import argparse
@@ -23,10 +23,11 @@ from typing import Any
 import numpy as np
 import zmq
 
+from taktd.engines.bundle.store import open_bundle
 from taktd.engines.verify.cases import case_files, read_case
 from taktd.robots import Chunk, Client
-from taktd.runtime.bench import summarize
 from taktd.runtime.launch import launch_daemon
+from taktd.runtime.measuring.bench import summarize
 
 ORACLE = Path(__file__).resolve().parents[1] / "tools/lerobot_oracle.py"
 PRECISIONS = ("fp32", "int8")
@@ -42,13 +43,13 @@ def taktd(*arguments: object) -> str:
 
 
 @contextmanager
-def lerobot_timer(python: str, checkpoint: Path, case: Path, threads: int) -> Iterator[Timer]:
+def lerobot_timer(python: str, checkpoint: Path, threads: int) -> Iterator[Callable[[Path], float]]:
     """LeRobot in its own process, timed there: it pays for no transport."""
-    command = [python, str(ORACLE), "time", str(checkpoint), str(case), f"--threads={threads}"]
+    command = [python, str(ORACLE), "time", str(checkpoint), f"--threads={threads}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def once() -> float:
-            print(file=process.stdin, flush=True)
+        def once(case: Path) -> float:
+            print(case, file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
         yield once
@@ -82,38 +83,46 @@ def echo_timer(frames: list[np.ndarray]) -> Iterator[Timer]:
             process.terminate()
 
 
-def accuracy(client: Client, bundle: Path, cases: Path) -> dict[str, float]:
+def accuracy(client: Client, bundle: Path, cases: Path) -> dict[str, Any]:
     """Actions as they come through the daemon. It does not send latents, so the drift is `taktd verify`'s."""
     sigma = np.array(client.describe()["models"][0]["outputs"][0]["statistics"]["std"])
     answered = [read_case(path) for path in case_files(cases)]
     errors = [(client.predict(case.observation, noise=case.noise).actions - case.actions) / sigma for case in answered]
+    verified = json.loads(taktd("verify", bundle, "--cases", cases, "--json"))
     return {
         "cases": len(answered),
         "action_max_sigma": float(np.abs(errors).max()),
         "action_rms_sigma": float(np.sqrt(np.mean(np.square(errors)))),
-        "latent_drift": json.loads(taktd("verify", bundle, "--cases", cases, "--json"))["latent_drift"],
+        "action_rms_sigma_by_case": [float(np.sqrt(np.mean(np.square(error)))) for error in errors],
+        "latent_drift": verified["latent_drift"],
+        "latent_drift_by_case": [case["latent_drift"] for case in verified["cases"]],
+        "yardsticks": verified["yardsticks"],
     }
 
 
 def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, threads: int) -> dict[str, Any]:
-    case_file = case_files(checkpoint / "cases")[0]
-    case = read_case(case_file)
+    paths, ready_s = case_files(checkpoint / "cases"), {}
+    case = read_case(paths[0])
     with ExitStack() as stack:
         clients = {}
         for precision, bundle in bundles.items():
+            open_bundle(bundle).check_files()  # A warm start: the files are in the page cache.
+            started_s = time.perf_counter()
             daemon = stack.enter_context(launch_daemon([str(bundle), f"--threads={threads}"]))
+            ready_s[precision] = time.perf_counter() - started_s
             clients[precision] = stack.enter_context(Client(daemon.endpoint, timeout_s=300))
         results = {name: accuracy(client, bundles[name], checkpoint / "cases") for name, client in clients.items()}
-        lerobot = stack.enter_context(lerobot_timer(python, checkpoint, case_file, threads))
+        lerobot = stack.enter_context(lerobot_timer(python, checkpoint, threads))
         frames = [value for value in (*case.observation.values(), case.noise) if isinstance(value, np.ndarray)]
         echo = stack.enter_context(echo_timer(frames))
-        lerobot(), echo()
+        lerobot(paths[0]), echo()
 
         lerobot_ms, echo_ms = [], []
         chunks: dict[str, list[Chunk]] = {name: [] for name in clients}
         for number in range(rounds):
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
-            lerobot_ms.append(lerobot())
+            case = read_case(path := paths[number % len(paths)])
+            lerobot_ms.append(lerobot(path))
             for name, client in clients.items():
                 chunks[name].append(client.predict(case.observation, noise=case.noise))
                 echo_ms.append(echo())
@@ -126,6 +135,7 @@ def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, th
             # Within a round, because a shared machine's speed drifts from one minute to the next.
             speedups = [theirs / ours.round_trip_ms for theirs, ours in zip(lerobot_ms, timings, strict=True)]
             results[name] |= {
+                "ready_s": ready_s[name],
                 "round_trip_ms": round_trip_ms,
                 "speedup": statistics.median(speedups),
                 "speedup_quartiles": statistics.quantiles(speedups)[::2],
@@ -144,11 +154,12 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--lerobot-python", required=True)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--bundles", type=Path, help="keep the bundles here, and reuse those that are there")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bundles = {precision: (arguments.bundles or Path(scratch)) / precision for precision in PRECISIONS}
+        bundles = {precision: (arguments.bundles or Path(scratch)) / precision for precision in arguments.precisions}
         for precision, bundle in bundles.items():
             if not bundle.exists():
                 # No calibration data is given, so every case is one that calibration has not seen.

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import convert
-from taktd.engines.options import ConvertOptions
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.robots import Command, Controller
 from taktd.robots.control.modes import DEFAULT_MODE
 from taktd.robots.control.record import Spread

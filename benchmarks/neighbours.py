@@ -23,8 +23,8 @@ import zmq
 
 from taktd.engines.builtin import SIM_POLICY
 from taktd.robots import Client, RobotStatus
-from taktd.robots.keys import write_new_keys
 from taktd.robots.observations import made_up_observation
+from taktd.robots.transport.keys import write_new_keys
 from taktd.robots.wire import TAG, Message
 from taktd.runtime.launch import launch_daemon
 

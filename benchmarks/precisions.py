@@ -13,8 +13,8 @@ from typing import get_args
 
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.bundle.manifest import Precision
-from taktd.engines.convert import convert
-from taktd.engines.options import ConvertOptions
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.verify.run import verify_bundle
 
 

@@ -21,8 +21,9 @@ import numpy as np
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.robots import Client, Controller, TaktdError
 from taktd.robots.observations import made_up_observation
-from taktd.runtime import cli, worker
-from taktd.runtime.schedule import Schedule
+from taktd.runtime import cli
+from taktd.runtime.execution import worker
+from taktd.runtime.execution.schedule import Schedule
 
 _CLIENTS_OF_EACH_KIND = 2
 _IMAGINED = (8, 32, 4)

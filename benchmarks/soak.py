@@ -27,8 +27,8 @@ from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.model import Model
 from taktd.robots import Client
-from taktd.robots.keys import read_key, write_new_keys
 from taktd.robots.observations import made_up_observation
+from taktd.robots.transport.keys import read_key, write_new_keys
 from taktd.robots.wire import TAG, Message
 from taktd.runtime.launch import launch_daemon
 from tools.echo_policy import echo_policy, observation

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from taktd.robots.chunk import Chunk, Timing
 from taktd.robots.errors import failure
-from taktd.robots.futures import Decoded, Encoded, Imagined
-from taktd.robots.keys import KeyFile
-from taktd.robots.lane import Lane
-from taktd.robots.masks import Prompt, Segmentation, masks_in, prompt_entries
 from taktd.robots.observations import as_value, as_values
-from taktd.robots.routes import routes_to
+from taktd.robots.results.chunk import Chunk, Timing
+from taktd.robots.results.futures import Decoded, Encoded, Imagined
+from taktd.robots.results.masks import Prompt, Segmentation, masks_in, prompt_entries
 from taktd.robots.status import RobotStatus
+from taktd.robots.transport.keys import KeyFile
+from taktd.robots.transport.lane import Lane
+from taktd.robots.transport.routes import routes_to
 from taktd.robots.wire import DEFAULT_ENDPOINT, Message, Value, shown
 
 _log = logging.getLogger("taktd.client")
@@ -277,7 +277,7 @@ class Client:
             return value
         if value.ndim != 3 or value.shape[2] != 3:
             return value
-        from taktd.robots.jpeg import encode_jpeg
+        from taktd.robots.transport.jpeg import encode_jpeg
 
         return encode_jpeg(value, self._jpeg_quality)
 

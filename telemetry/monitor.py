@@ -12,9 +12,10 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from taktd.telemetry.books import Books
+from taktd.telemetry.accounting.books import Books
+from taktd.telemetry.accounting.ledger import Key, Span
+from taktd.telemetry.accounting.traces import Traces
 from taktd.telemetry.bridge.profile import Profile
-from taktd.telemetry.ledger import Key, Span
 from taktd.telemetry.sampling import IDLE_PERIOD_S, PowerSampler, Repeater
 from taktd.telemetry.sensors.conditions import Conditions, read_conditions
 from taktd.telemetry.sensors.domain import Channel
@@ -22,7 +23,6 @@ from taktd.telemetry.sensors.hwmon import find_rails
 from taktd.telemetry.sensors.load import find_load
 from taktd.telemetry.sensors.nvml import Nvml
 from taktd.telemetry.sensors.rapl import find_zones
-from taktd.telemetry.traces import Traces
 
 # How long sampling stays fast after a request.
 _LINGER_S = 5.0

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+from taktd.telemetry.accounting.traces import STALE_S, Traces
 from taktd.telemetry.sensors.domain import Channel, SensorError
-from taktd.telemetry.traces import STALE_S, Traces
 
 _log = logging.getLogger("taktd")
 

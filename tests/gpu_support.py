@@ -13,10 +13,10 @@ from taktd.engines.backends import select_backend
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.imported.bundle import import_model
 from taktd.engines.model import Model
-from taktd.engines.options import ConvertOptions
 
 GPU_BACKENDS = ("tensorrt", "cuda")
 LOWER_PRECISIONS = ("fp16", "int8", "fp8", "int4", "nvfp4")

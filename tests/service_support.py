@@ -14,7 +14,7 @@ import pytest
 import zmq
 
 from support import wait_until
-from taktd.robots.keys import write_new_keys
+from taktd.robots.transport.keys import write_new_keys
 from tools.echo_policy import CAMERA, LIMITS, LOOPS_FROM, ROWS, STATE, observation
 
 TAG = b"taktd/1"

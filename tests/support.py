@@ -16,9 +16,10 @@ from safetensors.numpy import load_file, save_file
 from taktd.engines.backends import select_backend
 from taktd.engines.bundle.store import open_bundle, record_files
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.model import Model
-from taktd.engines.options import ConvertOptions
+from taktd.engines.quantize.calibration import ChannelStatistics
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
@@ -39,8 +40,17 @@ def copy_checkpoint(name, destination):
 
 def make_bundle(checkpoint, *, precision="fp32", cases=None, calibration=None, only_for="cpu", **hints):
     destination = checkpoint.with_name(f"bundle-{precision}")
-    options = ConvertOptions(precision, calibration, cases, replace=True, hints=Hints(**hints), only_for=only_for)
+    options = ConvertOptions(
+        precision, calibration, cases, replace=True, hints=Hints(**hints), only_for=only_for, times_kernels=False
+    )
     return convert(str(checkpoint), destination, options)[0]
+
+
+def statistics_of(tokens):
+    """What calibration would note of a product's inputs, given as (tokens, channels)."""
+    sizes = np.abs(tokens)
+    rms, largest = np.sqrt(np.mean(sizes**2, axis=0)), tokens[[sizes.max(axis=1).argmax()]]
+    return ChannelStatistics(sizes.max(axis=0), tokens.mean(axis=0), rms, tokens, largest)
 
 
 def load(bundle):

@@ -4,7 +4,7 @@ Needs Python 3.12 and `pip install "lerobot[smolvla,diffusion,peft]==0.6.1" scik
 
     lerobot_oracle.py make DIR [--family F] [--cases N] [--set KEY=JSON ...]   a full-size checkpoint, and DIR/cases
     lerobot_oracle.py answer DIR CASES                       add LeRobot's answers to .npz observations
-    lerobot_oracle.py time DIR CASE                          one timed prediction per line of input
+    lerobot_oracle.py time DIR                               time the case that each line of input names
 
 `make` keeps SmolVLA's published backbone. All other weights, and the statistics, are seeded and not trained.
 Every second case shows real photographs.
@@ -298,8 +298,8 @@ def measure(arguments: argparse.Namespace) -> None:
     torch.set_num_threads(arguments.threads)
     with redirect_stdout(sys.stderr):
         oracle = Oracle(arguments.folder)
-    case = dict(np.load(arguments.case))
-    for _ in sys.stdin:
+    for line in sys.stdin:
+        case = dict(np.load(line.removesuffix("\n")))
         started_s = time.perf_counter()
         oracle.predict(case)
         print(1e3 * (time.perf_counter() - started_s), flush=True)
@@ -322,7 +322,6 @@ def main() -> None:
     maker.add_argument("--joints", type=int, default=6)
     maker.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="fields of LeRobot's config")
     answerer.add_argument("cases", type=Path)
-    timer.add_argument("case", type=Path)
     timer.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     arguments.run(arguments)

@@ -66,7 +66,7 @@ class CpuBackend(Backend):
         return HostRunner(spec, loaded, lanes)
 
     def network(self, stages: Sequence[Stage], folder: Path, progress: Progress) -> HostNetwork:
-        return HostNetwork([(stage, self.load(folder / stage.file, shares_memory=True)) for stage in stages])
+        return HostNetwork([(stage, self.load(folder / stage.file)) for stage in stages])
 
     def lanes_for(self, frames: int) -> int:
         """How many of a request's frames to encode at the same time.
@@ -76,17 +76,16 @@ class CpuBackend(Backend):
         threads = self._threads or os.cpu_count() or 1
         return threads if frames and frames % threads == 0 else 1
 
-    def load(self, path: Path, lanes: int = 1, *, shares_memory: bool = False) -> CpuSession:
+    def load(self, path: Path, lanes: int = 1) -> CpuSession:
         """The session may be run from `lanes` threads at once."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads if lanes == 1 else 1
         options.log_severity_level = LOG_FATAL_ONLY
         # Each graph has its own threads. Left spinning, they would slow the next graph and burn power when idle.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if shares_memory:
-            _register_shared_arena()
-            options.add_session_config_entry("session.use_env_allocators", "1")
-            options.enable_mem_pattern = False
+        _register_shared_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.enable_mem_pattern = False
         if self._trace_folder is not None:
             options.enable_profiling = True
             options.profile_file_prefix = str(self._trace_folder / path.stem)
@@ -95,7 +94,7 @@ class CpuBackend(Backend):
 
 @functools.cache
 def _register_shared_arena() -> None:
-    """With an arena each, dozens of stages would all keep the most that they ever needed."""
+    """With an arena each, the stages would all keep the most that they ever needed."""
     arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))

@@ -17,7 +17,7 @@ class EmulatingBackend(CpuBackend):
     def variant_of(self, bundle: Bundle) -> Variant:
         return bundle.variant_for(EMULATION)
 
-    def load(self, path: Path, lanes: int = 1, *, shares_memory: bool = False) -> CpuSession:
+    def load(self, path: Path, lanes: int = 1) -> CpuSession:
         graph = Graph.load(path)
         emulate(graph)
         try:
@@ -25,6 +25,6 @@ class EmulatingBackend(CpuBackend):
             with tempfile.TemporaryDirectory(prefix="taktd-emulation-") as scratch:
                 graph.save(Path(scratch, path.name))
                 graph.release()
-                return super().load(Path(scratch, path.name), lanes, shares_memory=shares_memory)
+                return super().load(Path(scratch, path.name), lanes)
         except OSError as cause:
             raise BundleError(f"cannot emulate {path}: {cause}. TMPDIR needs room for its float32 weights.") from cause

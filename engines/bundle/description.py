@@ -49,6 +49,7 @@ def _policy(spec: PolicySpec) -> dict[str, Any]:
     return {
         "inputs": inputs,
         "noise": {"shape": list(spec.noise_shape), "law": spec.solver.noise_law},
+        "solver_steps": spec.solver.steps,
         "outputs": [actions],
         "encoder": spec.encoder and spec.encoder.model_dump(),
     }

@@ -1,4 +1,4 @@
-"""manifest.json, format versions 1 to 4. Each only adds to the one before.
+"""manifest.json, format versions 1 to 5. Each only adds to the one before.
 
 docs/bundles.md describes each field.
 """
@@ -6,13 +6,13 @@ docs/bundles.md describes each field.
 from collections import Counter
 from typing import Annotated, Final, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from taktd.engines.bundle.background_spec import SegmentationSpec, WorldSpec
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.schema import RelativePath, Section
 
-FORMAT_VERSION: Final = 4
+FORMAT_VERSION: Final = 5
 EMULATION = "emulation"
 """In a variant's backends: a CPU can imitate it."""
 
@@ -98,13 +98,28 @@ class StoredCase(Section):
     answers_from: AnswerSource
 
 
+class Change(Section):
+    """How far an answer moves."""
+
+    action_rms_sigma: NonNegativeFloat
+    latent_drift: NonNegativeFloat | None
+
+
+class Yardsticks(Section):
+    """What changes to its input do to the float32 policy, to hold an error against."""
+
+    camera_noise: Change
+    other_frames: Change
+    other_observation: Change | None
+
+
 class FileRecord(Section):
     size_bytes: NonNegativeInt
     sha256: str
 
 
 class Manifest(Section):
-    format_version: Literal[1, 2, 3, 4]
+    format_version: Literal[1, 2, 3, 4, 5]
     kind: Kind
     family: str
     source: str
@@ -113,6 +128,7 @@ class Manifest(Section):
     world: WorldSpec | None = None
     variants: list[Variant] = Field(min_length=1)
     cases: list[StoredCase] = Field(min_length=1)
+    yardsticks: Yardsticks | None = None
     notes: list[str]
     files: dict[RelativePath, FileRecord]
 

@@ -98,6 +98,8 @@ class Solver(Section):
     method: Literal["flow", "ddim", "ddpm"] = "flow"
     """For diffusion, the velocity is the way to the scheduler's next sample."""
     steps: PositiveInt
+    trained_steps: PositiveInt | None = None
+    """The checkpoint's own count, if `steps` is fewer."""
     step_size: float
     noise_law: NoiseLaw
     width: PositiveInt

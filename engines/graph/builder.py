@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ ORT_DOMAIN = "com.microsoft"
 TENSORRT_DOMAIN = "trt"
 FLOAT32_ONLY = "taktd.float32_only"
 """Node metadata on arithmetic that must not be narrowed."""
+TOKEN_BY_TOKEN = "taktd.token_by_token"
+"""Node metadata on work in which no token reads another. It holds the number of tokens."""
 
 # The newest that ONNX Runtime 1.23, the last release for Python 3.10, accepts.
 _OPSETS = {"": 23, ORT_DOMAIN: 1}
@@ -43,7 +45,7 @@ class Graph:
         self.ir = model.graph
         self.model = model
         self._metadata: dict[str, str] = {}
-        values = (*self.ir.inputs, *(value for node in self.ir for value in node.outputs))
+        values = (*self.ir.inputs, *(value for node in self.ir.all_nodes() for value in node.outputs))
         self._taken = {*self.ir.initializers, *(node.name for node in self.ir), *(value.name for value in values)}
         self._numbers = itertools.count()
 
@@ -66,14 +68,17 @@ class Graph:
         if version > self.ir.opset_imports[""]:
             self.ir.opset_imports[""], self.model.ir_version = version, _IR_VERSION_BY_OPSET[version]
 
-    @contextmanager
-    def in_float32(self) -> Iterator[None]:
+    def in_float32(self) -> AbstractContextManager[None]:
         """The nodes that are added within stay in float32 at every precision."""
-        self._metadata = {FLOAT32_ONLY: "1"}
-        try:
-            yield
-        finally:
-            self._metadata = {}
+        return self._marking({FLOAT32_ONLY: "1"})
+
+    def token_by_token(self, tokens: int) -> AbstractContextManager[None]:
+        """The nodes that are added within treat each token of (1, tokens, width) alone."""
+        return self._marking({TOKEN_BY_TOKEN: str(tokens)})
+
+    def in_rows_of(self, node: ir.Node) -> AbstractContextManager[None]:
+        """For the nodes that take the place of `node`: they go token by token if it did."""
+        return self._marking({key: value for key, value in node.metadata_props.items() if key == TOKEN_BY_TOKEN})
 
     def input(self, name: str, shape: Sequence[int | str], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:
         value = ir.val(name, dtype, shape)
@@ -95,6 +100,14 @@ class Graph:
         self.ir.register_initializer(value)
         return value
 
+    def lazy_constant(self, compute: Callable[[], Array], shape: Sequence[int]) -> Value:
+        """Of float32. It is computed whenever it is read, so that a graph's weights are never all in memory."""
+        name, dtype = self._fresh_name("constant"), ir.DataType.FLOAT
+        tensor = ir.LazyTensor(lambda: ir.tensor(np.asarray(compute(), order="C")), dtype, ir.Shape(shape), name=name)
+        value = ir.val(name, dtype, shape, const_value=tensor)
+        self.ir.register_initializer(value)
+        return value
+
     def op(self, operator: str, *operands: Operand, domain: str = "", **attributes: Any) -> Value:
         return self.node(operator, operands, domain, attributes, outputs=1)[0]
 
@@ -102,8 +115,31 @@ class Graph:
         """Cut along the last axis."""
         return self.node("Split", (x, ints(*widths)), "", {"axis": -1}, outputs=len(widths))
 
-    def reshape(self, x: Value, *shape: int) -> Value:
+    def reshape(self, x: Operand, *shape: int) -> Value:
         return self.op("Reshape", x, ints(*shape))
+
+    def scan(self, body: Callable[..., Value], *stacks: Value) -> Value:
+        """Stack what `body` makes of each slice along the first axis. It may read other values too."""
+        slices, before = self.slices_of(stacks), self.ir[-1]
+        result, nodes = body(*slices), []
+        for node in reversed(self.ir):
+            if node is before:
+                break
+            nodes.append(node)
+        return self.scan_over(stacks, slices, nodes[::-1], [result])[0]
+
+    def slices_of(self, stacks: Sequence[Value]) -> list[Value]:
+        return [ir.val(self._fresh_name("slice"), ir.DataType.FLOAT) for _ in stacks]
+
+    def scan_over(
+        self, stacks: Sequence[Value], slices: list[Value], nodes: list[ir.Node], results: list[Value]
+    ) -> Sequence[Value]:
+        """Move `nodes`, which make `results` of `slices`, into a Scan."""
+        self.ir.remove(nodes)
+        for value in results:
+            value.type, value.shape = ir.TensorType(ir.DataType.FLOAT), None
+        body = ir.Graph(slices, results, nodes=nodes, name=self._fresh_name("body"))
+        return self.node("Scan", stacks, "", {"body": body, "num_scan_inputs": len(stacks)}, len(results))
 
     def replace(self, old: Value, new: Value) -> None:
         """Wherever it is read, and as an output."""
@@ -155,6 +191,14 @@ class Graph:
         node.metadata_props.update(self._metadata)
         self.ir.append(node)
         return results
+
+    @contextmanager
+    def _marking(self, metadata: dict[str, str]) -> Iterator[None]:
+        before, self._metadata = self._metadata, self._metadata | metadata
+        try:
+            yield
+        finally:
+            self._metadata = before
 
     def _take_shared(self, other: Path) -> list[onnx.TensorProto]:
         """Remove the constants that `other` has in its weights file, and return references to those."""

@@ -4,6 +4,7 @@ ONNX Runtime's CPU provider would not do: it has no FP4, and it runs chains of f
 their rounding and overflow. Every node's result is rounded here, so a GPU that fuses nodes may be a little closer.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -65,8 +66,13 @@ class _Emulator:
         if value in self._twins:
             return self._twins[value]
         if is_constant(value):
-            return self._graph.constant(constant_array(value).astype(np.float32))
+            return self._folded(lambda array: array.astype(np.float32), value)
         return self._op("Cast", value, to=_Type.FLOAT)
+
+    def _folded(self, compute: Callable[..., Array], *constants: Value) -> Value:
+        """The result has the first one's shape."""
+        tensors = [value.const_value for value in constants if value.const_value is not None]
+        return self._graph.lazy_constant(lambda: compute(*(each.numpy() for each in tensors)), tensors[0].shape.numpy())
 
     def _results(self, node: ir.Node) -> list[Value]:
         dtype = node.outputs[0].dtype
@@ -89,7 +95,7 @@ class _Emulator:
         if dtype is None or dtype not in (*_HALVES, _Type.FLOAT8E4M3FN):
             return x
         if is_constant(x):
-            return self._graph.constant(constant_array(x).astype(dtype.numpy()).astype(np.float32))
+            return self._folded(lambda array: array.astype(dtype.numpy()).astype(np.float32), x)
         return self._op("Cast", self._op("Cast", x, to=dtype), to=_Type.FLOAT)
 
     def _quantize(self, node: ir.Node) -> Value:
@@ -113,7 +119,7 @@ class _Emulator:
         if zero is not None:
             levels = self._op("Sub", levels, self._spread(node, self._levels(zero)))
         if is_constant(levels) and is_constant(scales):
-            return self._graph.constant(constant_array(levels) * constant_array(scales))
+            return self._folded(np.multiply, levels, scales)
         return self._op("Mul", levels, scales)
 
     def _spread(self, node: ir.Node, scale: Value) -> Value:

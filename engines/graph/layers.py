@@ -15,6 +15,8 @@ from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Operand, Value
 
 QUANTIZABLE = "taktd.quantizable"
 """Node metadata on each MatMul and Conv that quantization may replace."""
+SQUARE_ATTENTION = "taktd.square_attention"
+"""Node metadata on an attention that quantization may replace: its tokens, and a head's width."""
 
 
 def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quantizable: bool = True) -> Value:
@@ -130,6 +132,15 @@ def full_attention(
     if graph.portable:
         return portable.attention(graph, query, key, value, None, heads, heads, head_width, batch)
     return graph.op("MultiHeadAttention", query, key, value, domain=ORT_DOMAIN, num_heads=heads)
+
+
+def self_attention(graph: Graph, projections: Sequence[Value], tokens: int, heads: int, head_width: int) -> Value:
+    """`full_attention` within one sequence whose length is known."""
+    query, key, value = projections
+    result = full_attention(graph, query, key, value, heads, head_width)
+    if not graph.portable and (node := result.producer()) is not None:
+        node.metadata_props[SQUARE_ATTENTION] = f"{tokens} {head_width}"
+    return result
 
 
 def grouped_attention(

@@ -31,7 +31,7 @@ def siglip(graph: Graph, pixels: Value, tensors: Tensors, config: SiglipConfig, 
     """(1, 3, height, width) to (1, patches, hidden_size). `grid` is the rows and columns of patches."""
     x = _embed_patches(graph, pixels, tensors / "embeddings", config, grid)
     for index in range(config.num_hidden_layers):
-        x = _encoder_layer(graph, x, tensors / "encoder.layers" / index, config)
+        x = _encoder_layer(graph, x, tensors / "encoder.layers" / index, config, grid[0] * grid[1])
     return layers.layer_norm(graph, x, tensors / "post_layernorm", config.hidden_size, config.layer_norm_eps)
 
 
@@ -55,17 +55,18 @@ def _nearest_trained_positions(count: int, trained_count: int) -> Array:
     return np.searchsorted(boundaries, fractions, side="right")
 
 
-def _encoder_layer(graph: Graph, x: Value, tensors: Tensors, config: SiglipConfig) -> Value:
+def _encoder_layer(graph: Graph, x: Value, tensors: Tensors, config: SiglipConfig, tokens: int) -> Value:
     width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-    y = layers.layer_norm(graph, x, tensors / "layer_norm1", width, eps)
-    projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
-    query, key, value = layers.linears(graph, y, tensors / "self_attn", projections, width, bias=True)
-    y = layers.full_attention(graph, query, key, value, config.num_attention_heads, width // config.num_attention_heads)
-    x = graph.op("Add", x, layers.linear(graph, y, tensors / "self_attn.out_proj", (width, width), bias=True))
-
-    y = layers.layer_norm(graph, x, tensors / "layer_norm2", width, eps)
-    spare = layers.spare_columns(graph, inner)
-    (y,) = layers.linears(graph, y, tensors / "mlp", {"fc1": inner}, width, bias=True, spare=spare)
-    y = graph.op("Gelu", y, approximate="tanh")
-    y = layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True, spare_inputs=spare)
-    return graph.op("Add", x, y)
+    with graph.token_by_token(tokens):
+        y = layers.layer_norm(graph, x, tensors / "layer_norm1", width, eps)
+        projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
+        projected = layers.linears(graph, y, tensors / "self_attn", projections, width, bias=True)
+    y = layers.self_attention(graph, projected, tokens, config.num_attention_heads, width // config.num_attention_heads)
+    with graph.token_by_token(tokens):
+        x = graph.op("Add", x, layers.linear(graph, y, tensors / "self_attn.out_proj", (width, width), bias=True))
+        y = layers.layer_norm(graph, x, tensors / "layer_norm2", width, eps)
+        spare = layers.spare_columns(graph, inner)
+        (y,) = layers.linears(graph, y, tensors / "mlp", {"fc1": inner}, width, bias=True, spare=spare)
+        y = graph.op("Gelu", y, approximate="tanh")
+        y = layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True, spare_inputs=spare)
+        return graph.op("Add", x, y)

@@ -14,6 +14,8 @@ from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.bundle.manifest import FORMAT_VERSION, Manifest, Role, Stage, Tolerance, Variant
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle, open_bundle, record_files, staged_bundle, write_manifest
+from taktd.engines.conversion.kernels import written_kernels
+from taktd.engines.conversion.stages import weighed
 from taktd.engines.documents import read_json
 from taktd.engines.errors import CheckpointError
 from taktd.engines.graph.image import resize_graph
@@ -29,11 +31,9 @@ from taktd.engines.imported.model_file import (
     tensorrt_for,
 )
 from taktd.engines.imported.spec import TOKENIZER_NAME, policy_spec
-from taktd.engines.kernels import written_kernels
 from taktd.engines.model import load_encoder
 from taktd.engines.policy.pipeline import Policy
 from taktd.engines.progress import Progress, announced, quiet
-from taktd.engines.variants import weighed
 from taktd.engines.verify.cases import store_cases
 from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, compare, completed_by
 from taktd.engines.verify.selection import select_cases

@@ -13,11 +13,11 @@ from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
 from taktd.engines.arrays import Shape
 from taktd.engines.backends import select_backend
 from taktd.engines.bundle.manifest import EMULATION, Precision
+from taktd.engines.conversion.options import CUDA_PRECISIONS
 from taktd.engines.errors import BackendError, CheckpointError
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.graph.inference import infer_types
 from taktd.engines.graph.tensorrt_rules import NEWEST, violations
-from taktd.engines.options import CUDA_PRECISIONS
 
 if TYPE_CHECKING:
     from taktd.engines.backends.gpu.trt_backend import TensorRtBackend

@@ -1,5 +1,6 @@
 """What flows through each graph while the float32 model runs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,20 +11,25 @@ import onnx_ir as ir
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Stage
-from taktd.engines.graph.builder import Graph, ints
+from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.graph.layers import QUANTIZABLE
 from taktd.engines.policy.host import Session
 from taktd.engines.quantize.half import values_at_risk
 
+_SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8
+
 
 @dataclass(frozen=True)
 class ChannelStatistics:
-    """One entry per input channel of a product."""
+    """One entry, or one column, per input channel of a product."""
 
     peak: Floats
     mean: Floats
-    magnitude: Floats | None = None
-    """The mean of the absolute values. Only of a portable graph."""
+    rms: Floats
+    samples: Floats
+    """Some tokens, spread over the cases and the positions."""
+    extremes: Floats
+    """The largest tokens."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,9 @@ class StageStatistics:
     peaks: dict[str, float]
     """Of the values that float16 might have to hold. Only of a portable graph."""
     convolutions: dict[str, ConvolutionRanges] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)
+    """For each layer that can be quantized: how many tokens or pixels it gives in a run."""
+    runs: int = 1
 
 
 def quantizable(graph: Graph, operator: str) -> dict[str, ir.Node]:
@@ -48,6 +57,19 @@ def quantizable(graph: Graph, operator: str) -> dict[str, ir.Node]:
 
 def quantizable_products(graph: Graph) -> dict[str, ir.Node]:
     return quantizable(graph, "MatMul")
+
+
+def quantizable_layers(graph: Graph) -> dict[str, ir.Node]:
+    """Products and convolutions, in the order in which they run."""
+    return {str(node.name): node for node in graph.ir if QUANTIZABLE in node.metadata_props}
+
+
+def weight_shape(layer: ir.Node) -> tuple[int, int]:
+    """As a matrix of (in, out)."""
+    weight = layer.inputs[1]
+    assert weight is not None and weight.const_value is not None
+    shape = weight.const_value.shape.numpy()
+    return (math.prod(shape[1:]), shape[0]) if layer.op_type == "Conv" else (shape[0], shape[1])
 
 
 def calibrate(
@@ -66,23 +88,40 @@ class _ProbedSession:
         graph = Graph.load(path)
         own_outputs = {value.name for value in graph.ir.outputs}
         self._products, self._convolutions = list(quantizable_products(graph)), list(quantizable(graph, "Conv"))
+        self._widths = {name: weight_shape(node)[1] for name, node in quantizable_layers(graph).items()}
         _add_probes(graph)
         probed_path = path.with_suffix(".probed.onnx")
         graph.save_without_weights(probed_path)
         graph.release()
-        self._session = CpuBackend().load(probed_path, shares_memory=True)
+        self._session = CpuBackend().load(probed_path)
         self.inputs = self._session.inputs
         self.outputs = {name: shape for name, shape in self._session.outputs.items() if name in own_outputs}
         self._totals: dict[str, Array] = {}
+        self._tokens: dict[str, Floats] = {}
+        self._rng = np.random.default_rng(0)
         self.runs = 0
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self._session.run(tensors)
         self.runs += 1
         for name in outputs.keys() - self.outputs.keys():
-            combine = np.add if name.startswith(("mean:", "magnitude:")) else np.maximum
-            self._totals[name] = combine(self._totals.get(name, np.float32(0)), outputs.pop(name))
+            figure, value = name.partition(":")[0], outputs.pop(name)
+            if figure in ("samples", "extremes"):
+                self._keep_tokens(name, figure, value)
+            else:
+                combine = np.add if figure in ("mean", "square", "size") else np.maximum
+                self._totals[name] = combine(self._totals.get(name, np.float32(0)), value)
         return outputs
+
+    def _keep_tokens(self, name: str, figure: str, new: Floats) -> None:
+        kept = np.concatenate([self._tokens.get(name, new[:0]), new])
+        if figure == "extremes":
+            kept = kept[np.argsort(-np.abs(kept).max(axis=1))[:_MOST_EXTREMES]]
+        elif len(kept) > _MOST_SAMPLES:  # A reservoir: every run has the same chance.
+            places = self._rng.integers(self.runs * len(new), size=len(new))
+            kept[places[places < _MOST_SAMPLES]] = new[places < _MOST_SAMPLES]
+            kept = kept[:_MOST_SAMPLES]
+        self._tokens[name] = kept
 
     def statistics(self) -> StageStatistics:
         totals = self._totals
@@ -91,13 +130,18 @@ class _ProbedSession:
         def bounds(name: str) -> tuple[float, float]:
             return -float(totals[f"below:{name}"]), float(totals[f"above:{name}"])
 
+        def channels(name: str) -> ChannelStatistics:
+            tokens = (self._tokens[f"{figure}:{name}"] for figure in ("samples", "extremes"))
+            return ChannelStatistics(
+                totals[f"peak:{name}"], means[f"mean:{name}"], np.sqrt(means[f"square:{name}"]), *tokens
+            )
+
         return StageStatistics(
-            {
-                name: ChannelStatistics(totals[f"peak:{name}"], means[f"mean:{name}"], means.get(f"magnitude:{name}"))
-                for name in self._products
-            },
+            {name: channels(name) for name in self._products},
             {name.removeprefix("range:"): float(peak) for name, peak in totals.items() if name.startswith("range:")},
             {name: ConvolutionRanges(bounds(f"in:{name}"), bounds(f"out:{name}")) for name in self._convolutions},
+            {name: max(round(float(means[f"size:{name}"]) / width), 1) for name, width in self._widths.items()},
+            self.runs,
         )
 
 
@@ -114,9 +158,28 @@ def _add_probes(graph: Graph) -> None:
             for side, x in (("in", node.inputs[0]), ("out", node.outputs[0])):
                 graph.output(f"above:{side}:{node.name}", graph.op("ReduceMax", x, keepdims=0), [])
                 graph.output(f"below:{side}:{node.name}", graph.op("Neg", graph.op("ReduceMin", x, keepdims=0)), [])
+        if QUANTIZABLE in node.metadata_props:
+            size = graph.op("Cast", graph.op("Size", node.outputs[0]), to=ir.DataType.FLOAT)
+            graph.output(f"size:{node.name}", size, [])
         if (name := str(node.name)) in products:
-            x = node.inputs[0]
-            size = graph.op("Abs", x)
-            probes = [("peak", "ReduceMax", size), ("mean", "ReduceMean", x), ("magnitude", "ReduceMean", size)]
-            for figure, reduction, operand in probes[: 3 if graph.portable else 2]:
-                graph.output(f"{figure}:{name}", graph.op(reduction, operand, ints(0, 1), keepdims=0), [name])
+            _probe_channels(graph, name, graph.reshape(node.inputs[0], -1, weight_shape(node)[0]))
+
+
+def _probe_channels(graph: Graph, name: str, tokens: Value) -> None:
+    size = graph.op("Abs", tokens)
+    probes = (
+        ("peak", "ReduceMax", size),
+        ("mean", "ReduceMean", tokens),
+        ("square", "ReduceMean", graph.op("Mul", size, size)),
+    )
+    for figure, reduction, operand in probes:
+        graph.output(f"{figure}:{name}", graph.op(reduction, operand, ints(0), keepdims=0), [name])
+    # Steps of the golden ratio, since even ones would stay in one column of an image's patches.
+    shares = (np.arange(1, _SAMPLES_PER_RUN + 1) * 0.618034 % 1).astype(np.float32)
+    count = graph.op("Cast", graph.op("Shape", tokens, end=1), to=ir.DataType.FLOAT)
+    places = {
+        "samples": graph.op("Cast", graph.op("Mul", count, shares), to=ir.DataType.INT64),
+        "extremes": graph.op("ArgMax", graph.op("ReduceMax", size, ints(1), keepdims=0), axis=0),
+    }
+    for figure, chosen in places.items():
+        graph.output(f"{figure}:{name}", graph.op("Gather", tokens, chosen), [figure, name])

@@ -10,8 +10,8 @@ from taktd.engines.bundle.manifest import Precision
 from taktd.engines.graph.builder import Graph, Operand, constant_array
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import ConvolutionRanges, quantizable
-from taktd.engines.quantize.int8 import MAX_WEIGHT_LEVEL
-from taktd.engines.quantize.smoothing import TINY
+from taktd.engines.quantize.conditioning import TINY
+from taktd.engines.quantize.int8 import UNPAIRED_LEVEL
 
 # Room above what calibration saw.
 _HEADROOM: dict[Precision, float] = {"int8": 1.1, "fp8": 2}
@@ -26,7 +26,7 @@ def quantize_for_cpu(graph: Graph, ranges: Mapping[str, ConvolutionRanges]) -> N
         x, weight, bias, *_ = (*node.inputs, None)
         given, result = (_unsigned(*bounds) for bounds in (ranges[name].inputs, ranges[name].outputs))
         weights = constant_array(weight)
-        scale = np.maximum(np.abs(weights).max((1, 2, 3)), TINY) / MAX_WEIGHT_LEVEL
+        scale = np.maximum(np.abs(weights).max((1, 2, 3)), TINY) / UNPAIRED_LEVEL
         offsets = np.zeros_like(scale) if bias is None else constant_array(bias)
         scale = np.maximum(scale, np.abs(offsets) / given[0] / 2**30)  # The bias must fit 32 bits.
         levels = np.rint(weights / scale[:, None, None, None]).astype(np.int8)

@@ -11,14 +11,16 @@ from taktd.engines.graph.builder import TENSORRT_DOMAIN, Graph, Value, constant_
 from taktd.engines.graph.inference import FP4_DYNAMIC_QUANTIZE
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import ChannelStatistics, StageStatistics, quantizable_products
+from taktd.engines.quantize.conditioning import TINY, Conditioning, best_for_eight_bits, smoothing_for
 from taktd.engines.quantize.convolutions import quantize_for_gpu
 from taktd.engines.quantize.half import MAX_PEAK, halve
-from taktd.engines.quantize.smoothing import TINY, folded_into_norm, smoothing_for
 
 MAX_INT8_NOISE = 0.05
 """A product stays in float16 if one static INT8 scale would add more noise than this share of its usual result."""
 # Room above what calibration saw. It costs a floating-point format no accuracy.
 _FLOAT_HEADROOM = 2
+# A rotated input's peak is only an estimate.
+_ROTATED_HEADROOM = 1.15
 # Four bits pay where reading the weights is the cost. An image encoder has too many tokens for that, and suffers most.
 _FOR_CAMERAS: dict[Precision, Precision] = {"int4": "fp16", "nvfp4": "fp8"}
 
@@ -41,27 +43,26 @@ class _Product:
     """x @ weight in float16, on its way to fewer bits. `weight` and the statistics follow each change to `x`."""
 
     def __init__(self, graph: Graph, node: ir.Node, weight: Floats, inputs: ChannelStatistics) -> None:
-        assert node.inputs[0] is not None and inputs.magnitude is not None
-        self.graph, self.x, self.weight = graph, node.inputs[0], weight
-        self.peak, self.mean, self.magnitude = inputs.peak, inputs.mean, inputs.magnitude
+        assert node.inputs[0] is not None
+        self.graph, self.x, self.weight, self.seen = graph, node.inputs[0], weight, inputs
+        self.peak, self.mean, self.rms = float(inputs.peak.max()), inputs.mean, inputs.rms
         self._node = node
 
-    def smooth(self, divisor: Floats) -> None:
+    def condition(self, wanted: Conditioning) -> None:
         # Rounded first, so that the weights make up for exactly what the graph does.
-        smallest = np.maximum(self.peak, 1) / MAX_PEAK
-        factor = (1 / divisor.clip(smallest, MAX_PEAK)).astype(np.float16)
-        divisor = 1 / factor.astype(np.float32)
-        if not folded_into_norm(self.graph, self.x, divisor):
-            self.x = self.graph.op("Mul", self.x, factor)
-        self.weight = self.weight * divisor[:, None]
-        self.peak, self.mean, self.magnitude = self.peak / divisor, self.mean / divisor, self.magnitude / divisor
+        smallest = np.maximum(self.seen.peak, 1) / MAX_PEAK
+        factor = (1 / wanted.divisor.clip(smallest, MAX_PEAK)).astype(np.float16)
+        chosen = Conditioning(1 / factor.astype(np.float32), wanted.rotates)
+        self.x, self.weight = chosen.apply(self.graph, self.x, np.float16), chosen.weights(self.weight)
+        self.peak = chosen.peak(self.seen) * (_ROTATED_HEADROOM if chosen.rotates else 1)
+        self.mean, self.rms = chosen.inputs(self.mean), self.rms / chosen.divisor
 
     def pad_to(self, block: int) -> None:
         """Blocks must divide the inputs evenly."""
         if missing := -len(self.weight) % block:
             self.x = self.graph.op("Pad", self.x, ints(0, 0, 0, 0, 0, missing))
             self.weight = np.pad(self.weight, ((0, missing), (0, 0)))
-            self.mean, self.magnitude = np.pad(self.mean, (0, missing)), np.pad(self.magnitude, (0, missing))
+            self.mean, self.rms = np.pad(self.mean, (0, missing)), np.pad(self.rms, (0, missing))
 
     def replace(self, x: Value, weight: Value, restored: Floats) -> None:
         """The average input meets the same rounding errors every time, so their effect is taken off as a bias."""
@@ -80,17 +81,19 @@ class _Product:
 
 
 def _int8(product: _Product) -> None:
-    divisor = smoothing_for(product.weight, product.peak)
-    row_sizes = np.linalg.norm(product.weight, axis=1)
-    noise = (product.peak / divisor).max() / formats.INT8_MAX / np.sqrt(12) * np.linalg.norm(row_sizes * divisor)
-    if noise <= MAX_INT8_NOISE * np.linalg.norm(row_sizes * product.magnitude):
-        product.smooth(divisor)
-        scale = formats.half_scale(product.peak.max(), formats.INT8_MAX)
-        _eight_bits(product, scale, formats.to_int8(product.weight))
+    def steps(weight: Floats) -> Floats:
+        return np.asarray(np.abs(weight).max(axis=0) / formats.INT8_MAX)
+
+    conditioning, noise = best_for_eight_bits(product.weight, product.seen, steps, per_token=False)
+    if noise <= MAX_INT8_NOISE:
+        product.condition(conditioning)
+        _eight_bits(
+            product, formats.half_scale(np.array(product.peak), formats.INT8_MAX), formats.to_int8(product.weight)
+        )
 
 
 def _fp8(product: _Product) -> None:
-    scale = formats.half_scale(_FLOAT_HEADROOM * product.peak.max(), formats.FP8_MAX)
+    scale = formats.half_scale(np.array(_FLOAT_HEADROOM * product.peak), formats.FP8_MAX)
     _eight_bits(product, scale, formats.to_fp8(product.weight))
 
 
@@ -106,7 +109,7 @@ def _int4(product: _Product) -> None:
     if product.weight.shape[1] % 2:  # Two values share a byte.
         return
     product.graph.require_opset(21)
-    product.smooth(smoothing_for(product.weight, product.magnitude))
+    product.condition(Conditioning(smoothing_for(product.weight, product.rms, 0.5)))
     product.pad_to(formats.INT4_BLOCK)
     rounded = formats.to_int4(product.weight, _importance(product))
     weight = product.graph.op("DequantizeLinear", rounded.levels, rounded.scale, axis=0, block_size=formats.INT4_BLOCK)
@@ -114,11 +117,11 @@ def _int4(product: _Product) -> None:
 
 
 def _nvfp4(product: _Product) -> None:
-    product.smooth(smoothing_for(product.weight, product.magnitude))
+    product.condition(Conditioning(smoothing_for(product.weight, product.rms, 0.5)))
     product.pad_to(formats.NVFP4_BLOCK)
     graph, rounded = product.graph, formats.to_nvfp4(product.weight, _importance(product))
     x = graph.op("Cast", product.x, to=ir.DataType.FLOAT)
-    operands = nvfp4_operands(graph, x, _FLOAT_HEADROOM * float(product.peak.max()), rounded)
+    operands = nvfp4_operands(graph, x, _FLOAT_HEADROOM * product.peak, rounded)
     x, weight = (graph.op("Cast", operand, to=ir.DataType.FLOAT16) for operand in operands)
     product.replace(x, weight, rounded.restored)
 
@@ -141,7 +144,7 @@ def nvfp4_operands(graph: Graph, x: Value, peak: float, rounded: formats.Rounded
 
 
 def _importance(product: _Product) -> Floats:
-    return np.asarray(product.magnitude / max(product.magnitude.max(), TINY), np.float32)
+    return np.asarray(product.rms / max(product.rms.max(), TINY), np.float32)
 
 
 _REWRITES: dict[Precision, Callable[[_Product], None]] = {"int8": _int8, "fp8": _fp8, "int4": _int4, "nvfp4": _nvfp4}

@@ -21,7 +21,7 @@ from taktd.engines.recording.reader import Recorded, natural_order, read_recordi
 _log = logging.getLogger("taktd")
 
 MAX_CASE_BYTES = 512 * 2**20
-RESERVED_KEYS = ("noise", "action", "value_cache")
+RESERVED_KEYS = ("noise", "action", "value_cache", "action_with_all_steps")
 
 CaseSource = Path | Recorded
 
@@ -35,6 +35,8 @@ class Case:
     latents: Array | None = None
     prefix: Prefix | None = None
     """Only a recording has one, and only while its own actions are the answer."""
+    actions_with_all_steps: Array | None = None
+    """In a bundle that takes fewer solver steps than its checkpoint."""
 
     @property
     def is_answered(self) -> bool:
@@ -78,11 +80,12 @@ def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
 
 def read_case(path: Path) -> Case:
     arrays = read_arrays(path)
-    noise, actions, latents = (arrays.pop(key, None) for key in RESERVED_KEYS)
-    for key, answer in (("action", actions), ("value_cache", latents)):
+    noise, actions, latents, with_all_steps = (arrays.pop(key, None) for key in RESERVED_KEYS)
+    for key, answer in zip(RESERVED_KEYS[1:], (actions, latents, with_all_steps), strict=True):
         if answer is not None and not (answer.dtype.kind == "f" and np.isfinite(answer).all()):
             raise CaseError(f"{path}: {key!r} must hold finite floating-point numbers")
-    return Case(str(path), {key: _text_or_array(value) for key, value in arrays.items()}, noise, actions, latents)
+    observation = {key: _text_or_array(value) for key, value in arrays.items()}
+    return Case(str(path), observation, noise, actions, latents, actions_with_all_steps=with_all_steps)
 
 
 def read_case_for(spec: PolicySpec, source: CaseSource) -> Case:
@@ -122,7 +125,8 @@ def recorded_case(spec: PolicySpec, recorded: Recorded) -> Case:
 
 
 def write_case(path: Path, case: Case) -> None:
-    entries = case.observation | {"noise": case.noise, "action": case.actions, "value_cache": case.latents}
+    reserved = case.noise, case.actions, case.latents, case.actions_with_all_steps
+    entries = case.observation | dict(zip(RESERVED_KEYS, reserved, strict=True))
     write_arrays(path, {key: value for key, value in entries.items() if value is not None})
 
 

@@ -49,6 +49,16 @@ class CaseResult:
 
 
 @dataclass(frozen=True)
+class StepCost:
+    """How far the actions are from the float32 policy's with all its solver steps. No limit applies to it."""
+
+    steps: int
+    trained_steps: int
+    action_max_sigma: float
+    action_rms_sigma: float
+
+
+@dataclass(frozen=True)
 class Report:
     passed: bool
     failures: list[str]
@@ -59,6 +69,7 @@ class Report:
     sigma_from: str
     joints: list[JointError]
     cases: list[CaseResult]
+    fewer_steps: StepCost | None = None
 
     @property
     def figures(self) -> dict[str, float]:
@@ -69,7 +80,7 @@ class Report:
 def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibrated_on: Collection[str] = ()) -> Report:
     action = policy.spec.action
     sigma, sigma_from = joint_sigma(action)
-    errors, results = [], []
+    errors, results, shortfalls = [], [], []
     for case in cases:
         if case.actions is None or case.noise is None:
             lacking = "action" if case.actions is None else "noise"
@@ -77,6 +88,8 @@ def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibra
         prediction = predict_case(policy, case)
         errors.append(difference(case.name, "action", prediction.actions, case.actions))
         in_sigma = errors[-1] / sigma
+        if (with_all := case.actions_with_all_steps) is not None:
+            shortfalls.append(difference(case.name, "action_with_all_steps", prediction.actions, with_all) / sigma)
         drift = _drift(case, prediction)
         results.append(CaseResult(case.name, _peak(in_sigma), _rms(in_sigma), drift, case.digest in calibrated_on))
 
@@ -93,8 +106,10 @@ def compare(policy: Policy, cases: Iterable[Case], tolerance: Tolerance, calibra
         for what, found, limit, unit in checks
         if found is not None and not found <= limit
     ]
-    joints = joint_errors(action, error)
-    return Report(not failures, failures, max_sigma, rms_sigma, worst_drift, sigma_from, joints, results)
+    joints, solver, cost = joint_errors(action, error), policy.spec.solver, None
+    if shortfalls and solver.trained_steps:
+        cost = StepCost(solver.steps, solver.trained_steps, _peak(np.stack(shortfalls)), _rms(np.stack(shortfalls)))
+    return Report(not failures, failures, max_sigma, rms_sigma, worst_drift, sigma_from, joints, results, cost)
 
 
 def joint_errors(action: Action, error: Array) -> list[JointError]:

@@ -10,14 +10,15 @@ from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.background import compare as background
 from taktd.engines.background.cases import Sample, read_sample, sample_files
 from taktd.engines.bundle.background_spec import BackgroundSpec
-from taktd.engines.bundle.manifest import Limits, Tolerance
+from taktd.engines.bundle.manifest import Limits, Tolerance, Yardsticks
 from taktd.engines.bundle.store import Bundle, open_bundle
 from taktd.engines.errors import BundleError, listing
 from taktd.engines.model import BackgroundModel, Model
 from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.recording.reader import Recorded
 from taktd.engines.verify.cases import Case, case_sources, read_case_for, recorded_case, with_true_answers
-from taktd.engines.verify.compare import Report, completed_by
+from taktd.engines.verify.compare import Report, answered_by, completed_by
+from taktd.engines.verify.yardsticks import MEASURED_CASES, measure_yardsticks
 
 Result = TypeVar("Result", Report, background.Findings)
 Limit = TypeVar("Limit", Tolerance, Limits)
@@ -28,6 +29,7 @@ class Verification(Generic[Result, Limit]):
     report: Result
     tolerance: Limit
     answers_from: list[str]
+    yardsticks: Yardsticks | None = None
 
 
 def verify_bundle(
@@ -65,7 +67,13 @@ def verify_bundle(
                 sources.add("reference")
             yield completed
 
-    return Verification(model.verify(answered_cases()), model.tolerance, sorted(sources))
+    report, yardsticks = model.verify(answered_cases()), bundle.manifest.yardsticks
+    # A quantized model would add its own rounding to what it measured.
+    exact = judge or (model if model.variant.precision == "fp32" and not encoder else None)
+    if exact and (cases or not yardsticks):
+        some = [read_case_for(bundle.policy, path) for path in paths[:MEASURED_CASES]]
+        yardsticks = measure_yardsticks(exact.policy, [answered_by(exact.policy, case) for case in some], progress)
+    return Verification(report, model.tolerance, sorted(sources), yardsticks)
 
 
 def verify_background(

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from taktd.robots.chunk import Chunk
 from taktd.robots.client import Client
 from taktd.robots.control.loop import Request
 from taktd.robots.errors import TaktdError, failure
+from taktd.robots.results.chunk import Chunk
 from taktd.robots.status import RobotStatus
 
 _CLOSING_WAIT_S = 0.2

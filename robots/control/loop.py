@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from taktd.robots.chunk import Chunk
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.command import Command, Hold
 from taktd.robots.control.governor import Governor
@@ -17,6 +16,7 @@ from taktd.robots.control.pacing import Throttle
 from taktd.robots.control.plan import Plan
 from taktd.robots.control.record import Exchange, Record
 from taktd.robots.errors import TaktdError, failure
+from taktd.robots.results.chunk import Chunk
 from taktd.robots.wire import shown
 
 # A chunk is asked for while twice its latency is still queued, and at least this much more than its latency.

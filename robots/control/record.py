@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from taktd.robots.chunk import Timing
 from taktd.robots.control.command import Command
+from taktd.robots.results.chunk import Timing
 
 _WINDOW = 100_000
 _EXCHANGES = 1000

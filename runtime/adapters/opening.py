@@ -18,8 +18,8 @@ from taktd.runtime.config.listeners import ListenerSettings
 from taktd.runtime.config.settings import Settings
 from taktd.runtime.network.listener import Received
 from taktd.runtime.network.peers import Peer
-from taktd.runtime.server import Server
-from taktd.runtime.service import Send, Service, only_policy
+from taktd.runtime.serving.server import Server
+from taktd.runtime.serving.service import Send, Service, only_policy
 
 _log = logging.getLogger("taktd")
 

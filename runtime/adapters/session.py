@@ -16,8 +16,8 @@ from taktd.robots.status import MAX_NAME_CHARS, RobotStatus
 from taktd.robots.wire import Jpeg, Message
 from taktd.runtime.adapters.names import Names, Sensed
 from taktd.runtime.config.listeners import ListenerSettings
-from taktd.runtime.requests import Predict, Request
-from taktd.runtime.service import Service
+from taktd.runtime.execution.requests import Predict, Request
+from taktd.runtime.serving.service import Service
 
 _log = logging.getLogger("taktd")
 

@@ -8,7 +8,6 @@ import typer
 
 from taktd.robots import Client
 from taktd.robots.wire import DEFAULT_ENDPOINT
-from taktd.runtime import bench as measurement
 from taktd.runtime.cli.energy import provenance
 from taktd.runtime.cli.options import (
     BackendName,
@@ -20,6 +19,7 @@ from taktd.runtime.cli.options import (
 )
 from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table, progress
 from taktd.runtime.launch import launch_daemon
+from taktd.runtime.measuring import bench as measurement
 
 _REQUEST_TIMEOUT_S = 300.0
 _CONTACT_TIMEOUT_S = 2.0

@@ -156,7 +156,7 @@ def calibrate(
 
 
 def _record(bundle: Path, backend: BackendName, sysfs: Path, seconds: float, reference: str | None) -> "Run":
-    from taktd.runtime.calibration import record_run
+    from taktd.runtime.measuring.calibration import record_run
     from taktd.telemetry.bridge.fit import check_reference
     from taktd.telemetry.monitor import Monitor
 

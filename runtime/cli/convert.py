@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from taktd.engines.background.compare import Findings
     from taktd.engines.bundle.manifest import Precision as PrecisionName
     from taktd.engines.bundle.manifest import Tolerance
+    from taktd.engines.conversion.options import Target as TargetName
     from taktd.engines.verify.compare import Report
 
 
@@ -46,6 +47,13 @@ def convert(
     only_for: Annotated[
         Target | None, typer.Option("--for", help="Leave out the variant for the other kind of device.")
     ] = None,
+    solver_steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Fewer steps for a flow policy: faster, at a cost that is shown."),
+    ] = None,
+    timing: Annotated[
+        bool, typer.Option(help="Time int8's kernels on this CPU. Turn it off to convert for another machine.")
+    ] = True,
     calibration: Annotated[
         Path | None,
         typer.Option(
@@ -96,13 +104,14 @@ def convert(
     force: Annotated[bool, typer.Option("--force", help="Replace BUNDLE if it is already a bundle.")] = False,
 ) -> None:
     """Turn a policy, a segmenter or a world model into a verified bundle."""
-    from taktd.engines import convert as conversion
     from taktd.engines.checkpoint.interface import Hints
+    from taktd.engines.conversion import convert as conversion
+    from taktd.engines.conversion.options import ConvertOptions, is_manifest
     from taktd.engines.errors import CheckpointError
     from taktd.engines.imported.bundle import import_model
     from taktd.engines.imported.description import read_description
     from taktd.engines.imported.model_file import SUFFIXES
-    from taktd.engines.options import ConvertOptions, is_manifest
+    from taktd.engines.verify.yardsticks import blindness_warning
 
     if fps is not None and not 0 < fps < math.inf:
         raise typer.BadParameter(f"expected a rate above 0, got {fps}", param_hint="--fps")
@@ -127,7 +136,8 @@ def convert(
         )
     with progress() as announce:
         chosen: PrecisionName = (precision or Precision.fp32).value
-        options = ConvertOptions(chosen, calibration, cases, None, force, hints, only_for.value if only_for else None)
+        target: TargetName | None = only_for.value if only_for else None
+        options = ConvertOptions(chosen, calibration, cases, None, force, hints, target, timing, solver_steps)
         report: Report | Findings
         if not conversion.is_policy(source):
             options = replace(options, limits=_limits(changes), reference=reference, policies=tuple(policy or ()))
@@ -135,7 +145,7 @@ def convert(
         elif reference or policy:
             raise CheckpointError("--reference and --policy do not apply to a policy. Leave them out.")
         elif is_manifest(source):
-            if precision or only_for or calibration or hints != Hints():
+            if precision or only_for or calibration or solver_steps or hints != Hints():
                 raise CheckpointError(
                     f"only --cases, --tolerance and --force go here. Set fps, space, joints and names in {source}."
                 )
@@ -154,6 +164,8 @@ def convert(
         f"for {', '.join(backends)}."
     )
     print_line(describe_errors(report, (case.answers_from for case in manifest.cases)))
+    if warning := blindness_warning(manifest.yardsticks):
+        print_line(f"Warning: {warning}")
     if "cpu" not in first.backends and not first.built_for:
         print_line(f"{first.precision} was emulated on this CPU. The GPU verifies it again at each start.")
     for note in manifest.notes:

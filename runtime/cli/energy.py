@@ -68,7 +68,7 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Show where a running daemon's energy has gone: by model, robot and episode."""
-    from taktd.runtime import energy_report
+    from taktd.runtime.measuring import energy_report
 
     if csv:
         check_output(csv, "--csv")

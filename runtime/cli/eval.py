@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MAX_EPISODES = 100_000
 _MAX_HORIZON_ROWS = 10_000
+_MAX_SOLVER_STEPS = 10
 _MAX_DEFAULT_JOBS = 4
 _PRECISIONS = [precision.value for precision in Precision]
 
@@ -41,6 +42,9 @@ def evaluate(
     precision: Annotated[
         str | None, typer.Option(metavar="P,...", help=f"Of the built-in policy: {', '.join(_PRECISIONS)}.")
     ] = None,
+    solver_steps: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Of the built-in policy, which was trained with 10.")
+    ] = None,
     scene: Annotated[str, typer.Option(metavar="S,...", help="static, or disturbed: the object is moved.")] = "static",
     control: Annotated[str, typer.Option(metavar="C,...", help=f"{', '.join(CONTROLS)}.")] = "none",
     seed: Annotated[int, typer.Option(min=0, max=FIRST_TRAINING_SEED - _MAX_EPISODES, help="The first episode's.")] = 0,
@@ -55,8 +59,12 @@ def evaluate(
     from taktd.runtime.evaluation.builtin import sim_policy
     from taktd.runtime.evaluation.sweep import Sweep
 
-    if bundles and precision:
-        raise typer.BadParameter("a bundle has its own; give one BUNDLE for each", param_hint="--precision")
+    if bundles and (precision or solver_steps):
+        flag = "--precision" if precision else "--solver-steps"
+        raise typer.BadParameter("a bundle has its own; give one BUNDLE for each", param_hint=flag)
+    counts = (
+        [None] if solver_steps is None else _numbers(solver_steps, range(1, _MAX_SOLVER_STEPS + 1), "--solver-steps")
+    )
     precisions = [] if bundles else _names(precision or "fp32", _PRECISIONS, "--precision")
     sweep = Sweep(
         bundles=bundles or [],
@@ -74,7 +82,11 @@ def evaluate(
         check_plot(plot)
     with progress() as announce, tempfile.TemporaryDirectory(prefix="taktd-eval-") as scratch:
         for_gpu = emulate or backend is not BackendName.cpu
-        built_in = [sim_policy(Precision(name).value, for_gpu, Path(scratch), announce) for name in precisions]
+        built_in = [
+            sim_policy(Precision(name).value, count, for_gpu, Path(scratch), announce)
+            for name in precisions
+            for count in counts
+        ]
         sweep = replace(sweep, bundles=bundles or built_in)
         results = sweep.run(jobs or min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS), announce)
     if as_json:
@@ -108,12 +120,12 @@ def _numbers(text: str, allowed: range, flag: str) -> list[int]:
 def _print_results(results: "list[Result]") -> None:
     metered = next((result.energy for result in results if result.energy["active_j"] is not None), None)
     in_joules = {"j_per_chunk": "J/chunk", "j_per_success": "J/success"} if metered else {}
-    conditions = ["model", "precision", "scene", "control", "mode", "horizon", "delay"]
+    conditions = ["model", "precision", "scene", "control", "mode", "horizon", "delay", "steps"]
     rows = (
         [
             result.cell.model,
             result.cell.precision + (" emulated" if result.cell.emulated else ""),
-            *map(str, astuple(result.cell)[2:-1]),
+            *map(str, (*astuple(result.cell)[2:-2], result.cell.solver_steps)),
             f"{result.successes}/{result.episodes}",
             "{:.1%} to {:.1%}".format(*result.wilson_95),
             figure(result.mean_ticks, ".0f"),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from taktd.robots.keys import PUBLIC_SUFFIX, SECRET_SUFFIX, write_new_keys
+from taktd.robots.transport.keys import PUBLIC_SUFFIX, SECRET_SUFFIX, write_new_keys
 from taktd.runtime.cli.output import print_line
 from taktd.runtime.errors import StartupError
 

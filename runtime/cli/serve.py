@@ -69,7 +69,7 @@ def serve(
     flags = dict(locals())
     from taktd.runtime.config.settings import SETTABLE
     from taktd.runtime.config.sources import Sources
-    from taktd.runtime.daemon import Daemon
+    from taktd.runtime.serving.daemon import Daemon
     from taktd.runtime.supervision.logs import start_logging
     from taktd.runtime.supervision.notify import Notifier
 

@@ -21,6 +21,7 @@ from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, p
 if TYPE_CHECKING:
     from taktd.engines.backends.placement import Choice
     from taktd.engines.background.compare import Findings
+    from taktd.engines.bundle.manifest import Change, Yardsticks
     from taktd.engines.verify.compare import JointError, Report
 
 _SOURCES = {
@@ -109,13 +110,21 @@ def _verify_policy(
     choice: "Choice", cases: Path | None, reference: Path | None, encoder: Path | None, as_json: bool
 ) -> bool:
     from taktd.engines.verify.run import verify_bundle
+    from taktd.engines.verify.yardsticks import blindness_warning
 
     with progress() as announce:
         result = verify_bundle(choice.bundle.folder, choice.backend, cases, reference, announce, encoder)
     report, limits = result.report, result.tolerance
+    warnings = list(filter(None, [blindness_warning(result.yardsticks)]))
+    if (solver := choice.bundle.policy.solver).trained_steps and (cases or reference):
+        warnings.append(
+            f"this bundle takes {solver.steps} solver steps. Against answers that were made with "
+            f"{solver.trained_steps}, the error includes the cost of that."
+        )
     if as_json:
-        context = {"answers_from": result.answers_from, "tolerance": limits.model_dump()}
-        print_json(asdict(report) | context | choice.summary)
+        context = {"answers_from": result.answers_from, "tolerance": limits.model_dump(), "warnings": warnings}
+        yardsticks = {"yardsticks": result.yardsticks and result.yardsticks.model_dump()}
+        print_json(asdict(report) | context | yardsticks | choice.summary)
     else:
         print_joints(report.joints, report.sigma_from, "error")
         print_line(f"Ran as {choice}.")
@@ -126,8 +135,29 @@ def _verify_policy(
             f"Limits: largest {limits.action_max_sigma:g} σ, RMS {limits.action_rms_sigma:g} σ, "
             f"latent drift {limits.latent_drift:g}."
         )
+        _print_yardsticks(report, result.yardsticks)
+        for warning in warnings:
+            print_line(f"Warning: {warning}")
         print_line("Passed." if report.passed else f"FAILED: {'; '.join(report.failures)}.")
     return report.passed
+
+
+def _print_yardsticks(report: "Report", yardsticks: "Yardsticks | None") -> None:
+    from taktd.engines.verify.yardsticks import CAMERA_NOISE_LEVELS
+
+    if yardsticks is None:
+        print_line("To see these beside the effect of camera noise, give a float32 bundle with --reference.")
+        return
+    changes: dict[str, Report | Change | None] = {
+        "this bundle's error": report,
+        f"float32, with camera noise of {CAMERA_NOISE_LEVELS} grey levels": yardsticks.camera_noise,
+        "float32, with other frames": yardsticks.other_frames,
+        "float32, with another observation": yardsticks.other_observation,
+    }
+    rows = ([name, figure(each.action_rms_sigma), figure(each.latent_drift)] for name, each in changes.items() if each)
+    print_line()
+    print_table(["", "action RMS (σ)", "latent drift"], rows)
+    print_line()
 
 
 def print_joints(joints: "Iterable[JointError]", sigma_from: str, what: str) -> None:
@@ -154,4 +184,9 @@ def describe_errors(report: "Report | Findings", answers_from: Iterable[str]) ->
         text = f"At worst, {scope}: {', '.join(f'{name} {figure(value)}' for name, value in figures.items())}."
     if seen := sum(case.used_for_calibration for case in report.cases):
         text += f" {seen} of the cases were used for calibration, so these figures are optimistic."
+    if cost := getattr(report, "fewer_steps", None):
+        text += (
+            f"\nTaking {cost.steps} of {cost.trained_steps} solver steps, it is {figure(cost.action_rms_sigma)} σ RMS "
+            f"from the checkpoint's actions, and at most {figure(cost.action_max_sigma)} σ."
+        )
     return text

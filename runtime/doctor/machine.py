@@ -8,7 +8,7 @@ from pathlib import Path
 
 from taktd.engines.backends.gpu.plan_cache import cache_folder
 from taktd.runtime.doctor.finding import Finding
-from taktd.telemetry import jetson
+from taktd.telemetry.sensors import jetson
 
 # What CUDA opens. A Jetson's profiling and debugging nodes are root's on purpose.
 _DEVICE_NODES = (

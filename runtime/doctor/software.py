@@ -12,7 +12,7 @@ from taktd.engines.backends.gpu.driver import Gpu, probe_gpu
 from taktd.engines.errors import EngineError
 from taktd.runtime.doctor.finding import Finding
 from taktd.runtime.doctor.machine import device_nodes
-from taktd.telemetry import jetson
+from taktd.telemetry.sensors import jetson
 
 _OF_INTEREST = re.compile(r"onnxruntime(-gpu)?|pycuda|cuda-bindings|tensorrt(-cu\d+)?(-libs|-bindings)?")
 

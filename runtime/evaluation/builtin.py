@@ -1,4 +1,4 @@
-"""The built-in policy at any precision."""
+"""The built-in policy at any precision, and with any number of solver steps."""
 
 from pathlib import Path
 
@@ -10,13 +10,21 @@ from taktd.engines.progress import Progress
 _ANYTHING_SANE = Tolerance(action_max_sigma=10, action_rms_sigma=1, latent_drift=1)
 
 
-def sim_policy(precision: Precision, for_gpu: bool, scratch: Path, progress: Progress) -> Path:
+def sim_policy(precision: Precision, steps: int | None, for_gpu: bool, scratch: Path, progress: Progress) -> Path:
     """A bundle that ships with taktd, or else one that is made in `scratch`."""
-    if precision == "fp32" or (precision in SIM_POLICY and not for_gpu):
+    if steps is None and (precision == "fp32" or (precision in SIM_POLICY and not for_gpu)):
         return SIM_POLICY[precision]
-    from taktd.engines.convert import convert
-    from taktd.engines.options import ConvertOptions
+    from taktd.engines.conversion.convert import convert
+    from taktd.engines.conversion.options import CPU_PRECISIONS, ConvertOptions
 
-    progress(f"Converting the built-in policy to {precision}")
-    options = ConvertOptions(precision, SIM_CALIBRATION, tolerance=_ANYTHING_SANE, only_for="gpu")
-    return convert(str(SIM_POLICY["fp32"]), scratch / f"sim-policy-{precision}", options)[0].folder
+    name = f"sim-policy-{precision}" + (f"-{steps}-steps" if steps else "")
+    progress(f"Making {name}")
+    options = ConvertOptions(
+        precision,
+        None if precision == "fp32" else SIM_CALIBRATION,
+        tolerance=_ANYTHING_SANE,
+        only_for="gpu" if for_gpu or precision not in CPU_PRECISIONS else "cpu",
+        times_kernels=False,
+        solver_steps=steps,
+    )
+    return convert(str(SIM_POLICY["fp32"]), scratch / name, options)[0].folder

@@ -34,6 +34,7 @@ class Cell:
     horizon: int
     delay_ticks: int
     emulated: bool = False
+    solver_steps: int | None = None
 
     @property
     def account(self) -> str:

@@ -22,7 +22,7 @@ from taktd.runtime.errors import StartupError
 from taktd.runtime.evaluation.cells import SMOOTHNESS, Cell, Result, wilson_interval
 from taktd.runtime.evaluation.episode import Outcome, bind_to_simulator, run_episode
 from taktd.runtime.launch import launch_daemon
-from taktd.runtime.metering import await_idle_power, settled_energy
+from taktd.runtime.measuring.metering import await_idle_power, settled_energy
 
 if TYPE_CHECKING:
     from taktd.robots.sim.robot import SimRobot
@@ -92,7 +92,13 @@ class Sweep:
             )
         horizons = self.horizons or [policy.execute_rows]
         for conditions in itertools.product(self.scenes, self.controls, self.modes, horizons, self.delays_ticks):
-            yield Cell(model["name"], model["precision"], *conditions, emulated=model["emulated"])
+            yield Cell(
+                model["name"],
+                model["precision"],
+                *conditions,
+                emulated=model["emulated"],
+                solver_steps=model["solver_steps"],
+            )
 
 
 @contextmanager

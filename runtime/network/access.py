@@ -11,7 +11,7 @@ from zmq.utils import z85
 
 from taktd.engines.errors import ConfigError
 from taktd.robots.errors import TaktdError
-from taktd.robots.keys import PUBLIC_SUFFIX, Key, read_key
+from taktd.robots.transport.keys import PUBLIC_SUFFIX, Key, read_key
 from taktd.runtime.config.settings import Settings
 from taktd.runtime.network.endpoint import is_local, metrics_address
 from taktd.runtime.network.peers import next_number

@@ -15,7 +15,7 @@ from taktd.engines.policy.observation import check_numbers
 from taktd.engines.recording import messages
 from taktd.robots.errors import TaktdError
 from taktd.robots.wire import Jpeg, Message, Value
-from taktd.runtime.requests import Predict, Request
+from taktd.runtime.execution.requests import Predict, Request
 
 # For all that is not a camera of the model: a client could send any amount of it.
 _INLINE_BYTES = 2**16

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
+from taktd.telemetry.accounting.traces import Traces
 from taktd.telemetry.bridge.device import Device
 from taktd.telemetry.bridge.files import Stored
 from taktd.telemetry.sensors.domain import Domain
-from taktd.telemetry.traces import Traces
 
 TICK_S = 0.25
 BURST_S = 0.4

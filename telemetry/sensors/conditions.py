@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from taktd.telemetry import jetson
+from taktd.telemetry.sensors import jetson
 from taktd.telemetry.sensors.domain import SensorError, optional_text, read_number
 
 # A sensor that is switched off shows −256 °C.

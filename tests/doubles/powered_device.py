@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from taktd.telemetry.books import Books
+from taktd.telemetry.accounting.books import Books
+from taktd.telemetry.accounting.ledger import Span
+from taktd.telemetry.accounting.traces import Traces
 from taktd.telemetry.bridge.device import Device
 from taktd.telemetry.bridge.run import BURST_S, Recorder, Run, plan_steps
-from taktd.telemetry.ledger import Span
 from taktd.telemetry.sensors.domain import Domain
 from taktd.telemetry.sensors.load import CPU_LOAD
-from taktd.telemetry.traces import Traces
 
 GPU_IDLE_W, CORES, EPOCH_S = 8.0, 8, 1_800_000_000.0
 ACTIVE_W = {"policy": 60.0, "segmenter": 30.0}

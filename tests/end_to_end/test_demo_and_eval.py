@@ -66,6 +66,13 @@ def test_a_sweep_repeats_exactly_and_guidance_smooths_the_seams(simulator):
     assert guided["seam_jump_sigma"] < plain["seam_jump_sigma"] / 2
 
 
+def test_a_sweep_over_solver_steps_has_a_cell_for_each_count(simulator):
+    one, ten = evaluate("--episodes", 4, "--solver-steps", "10,1")["cells"]
+    assert (one["solver_steps"], ten["solver_steps"]) == (1, 10)
+    assert one["step_sigma"] != ten["step_sigma"]
+    assert ten["step_sigma"] == evaluate("--episodes", 4)["cells"][0]["step_sigma"]
+
+
 def test_ctrl_c_ends_a_sweep_and_all_its_processes(simulator):
     command = [sys.executable, "-m", "taktd.runtime", "eval", "--episodes", "100000", "--jobs", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:

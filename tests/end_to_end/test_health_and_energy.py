@@ -22,9 +22,9 @@ from support import DATA, ROOT, assert_refused, taktd, unused_endpoint, wait_unt
 from taktd.robots import Client, Controller, RobotStatus, TaktdError
 from taktd.robots.observations import made_up_observation
 from taktd.robots.sim.tasks import CAMERA
-from taktd.runtime import metering
 from taktd.runtime.cli import health
 from taktd.runtime.launch import launch_daemon
+from taktd.runtime.measuring import metering
 from taktd.telemetry.metrics import DESCRIPTIONS
 
 NAME = "=SUM(1)\n\x1b[2J[b]left"

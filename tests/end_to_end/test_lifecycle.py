@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,3 +109,9 @@ def test_a_daemon_that_has_answered_and_then_hangs_stays_a_time_out(fp32_bundle)
                 client.health(timeout_s=0.2)
         daemon.process.send_signal(signal.SIGCONT)
         assert client.health()["status"] == "ok"
+
+
+def test_a_daemon_on_the_cpu_holds_none_of_the_converters_libraries(daemon):
+    mapped = Path(f"/proc/{daemon.process.pid}/maps").read_text()
+    assert "onnxruntime" in mapped
+    assert "/onnx/" not in mapped

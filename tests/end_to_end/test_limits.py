@@ -20,7 +20,7 @@ from taktd.runtime.config.sources import Sources
 from taktd.runtime.launch import launch_daemon
 from taktd.runtime.network.access import Access
 from taktd.runtime.network.peers import SPARE_CONNECTIONS
-from taktd.runtime.server import Server
+from taktd.runtime.serving.server import Server
 
 # ZMTP 3.0 (RFC 23): the greeting with no security, and the READY of a DEALER.
 _HANDSHAKE = b"\xff" + bytes(8) + b"\x7f\x03\x00NULL" + bytes(48) + b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"

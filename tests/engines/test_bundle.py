@@ -14,9 +14,9 @@ from support import DATA, edited_json, load
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.errors import BundleError, CheckpointError
-from taktd.engines.options import ConvertOptions
 
 FILES = ["tokenizer.json", "fp32/step.onnx", "fp32/vision.weights", "cases/1.npz", "manifest.json"]
 
@@ -44,7 +44,7 @@ def test_a_file_that_was_written_wrongly_is_named(bundle, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=5), "format version 5.*Upgrade taktd"),
+        (lambda manifest: manifest.update(format_version=6), "format version 6.*Upgrade taktd"),
         (lambda manifest: manifest["policy"].update(speed=2), "policy.speed"),
         (lambda manifest: manifest["policy"]["action"]["scaling"]["scale"].pop(), "scale has 5 entries"),
         (lambda manifest: manifest["policy"]["action"].update(fps=float("nan")), "policy.action.fps"),

@@ -15,9 +15,9 @@ from gpu_support import GPU_BACKENDS, UNJUDGED, loaded_on
 from support import DATA, STATE, TOP, edited_json, edited_tensors, load, make_bundle
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.errors import CheckpointError, InputError
-from taktd.engines.options import ConvertOptions
 from taktd.engines.policy.guidance import Prefix
 from taktd.engines.policy.joints import normalize_state
 

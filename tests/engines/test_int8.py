@@ -1,6 +1,7 @@
 """INT8: real integer kernels, no saturation, and accuracy on cases that calibration has not seen."""
 
 import shutil
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -9,17 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import support
-from support import LEROBOT, lerobot_case, load, make_bundle
+from support import LEROBOT, lerobot_case, load, make_bundle, statistics_of
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.errors import CaseError, CheckpointError
 from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph
-from taktd.engines.options import ConvertOptions
-from taktd.engines.quantize.calibration import ChannelStatistics, quantizable_products
-from taktd.engines.quantize.int8 import quantize_graph, quantize_weight
+from taktd.engines.quantize.calibration import quantizable_products
+from taktd.engines.quantize.conditioning import best_for_eight_bits
+from taktd.engines.quantize.int8 import quantize_graph, quantize_weight, weight_steps
 
 
 def quantized_product(folder, weight, bias, calibration):
@@ -27,8 +29,7 @@ def quantized_product(folder, weight, bias, calibration):
     graph = Graph.new("product")
     x = graph.input("x", [1, "tokens", len(weight)])
     graph.output("y", layers.affine(graph, x, weight.T, bias), [1, "tokens", weight.shape[1]])
-    statistics = ChannelStatistics(np.abs(calibration).max(axis=0), calibration.mean(axis=0))
-    quantize_graph(graph, dict.fromkeys(quantizable_products(graph), statistics))
+    quantize_graph(graph, dict.fromkeys(quantizable_products(graph), statistics_of(calibration)))
     graph.save(folder / "product.onnx")
     session = CpuBackend().load(folder / "product.onnx")
     return lambda rows: session.run({"x": rows[None].astype(np.float32)})["y"][0]
@@ -48,12 +49,14 @@ def test_error_and_drift_against_lerobot_are_within_the_budget(int8_bundle):
 
 def test_the_kernels_that_ran_are_integer_ones(int8_bundle, fp32_bundle):
     (variant,) = open_bundle(int8_bundle).manifest.variants
-    integer = {kernel.stage: kernel for kernel in variant.kernels if kernel.precision == "int8"}
+    calls, operations = Counter(), Counter()
+    for kernel in (kernel for kernel in variant.kernels if kernel.precision == "int8"):
+        calls[kernel.stage] += kernel.calls
+        operations[kernel.stage] += kernel.operations
     # Four products a layer. Vision: 2 cameras × (2 layers + the connector). The last backbone layer has one.
-    calls = {"vision": 2 * (2 * 4 + 1), "prefix": 3 * 4 + 1, "step": 10 * 4 * 4}
-    assert {stage: kernel.calls for stage, kernel in integer.items()} == calls
+    assert calls == {"vision": 2 * (2 * 4 + 1), "prefix": 3 * 4 + 1, "step": 10 * 4 * 4}
     per_layer = 64 * (24 * 72 + 24 * 24 + 2 * 24 * 48)
-    assert integer["vision"].operations == 2 * 2 * (2 * per_layer + 16 * 96 * 48)
+    assert operations["vision"] == 2 * 2 * (2 * per_layer + 16 * 96 * 48)
     assert variant.share_by_precision["int8"] > 0.5
     assert open_bundle(fp32_bundle).manifest.variants[0].share_by_precision == {"fp32": 1}
 
@@ -65,18 +68,30 @@ def test_attention_is_fused_and_the_observation_is_encoded_once(fp32_bundle):
     assert attention["vision"].operations == 4 * (2 * 2 * 64 * 64 * 24)
 
 
+def assert_cannot_saturate(levels):
+    """VPMADDUBSW adds two neighbours' products in 16 bits, and each input is anything from 0 to 255."""
+    pairs = np.pad(levels.astype(int), ((0, len(levels) % 2), (0, 0))).reshape(-1, 2, levels.shape[1])
+    assert 255 * pairs.clip(min=0).sum(axis=1).max() <= np.iinfo(np.int16).max
+    assert 255 * pairs.clip(max=0).sum(axis=1).min() >= np.iinfo(np.int16).min
+
+
 def test_no_stored_weight_can_saturate_avx2(int8_bundle):
     graphs = [onnx.load(path).graph for path in int8_bundle.glob("int8/*.onnx")]
     weights = [tensor for graph in graphs for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT8]
     assert len(weights) == 9 + 13 + 16
-    largest = max(np.abs(onnx.numpy_helper.to_array(weight).astype(int)).max() for weight in weights)
-    assert 2 * 255 * largest <= np.iinfo(np.int16).max
+    for levels in (onnx.numpy_helper.to_array(weight).astype(int) for weight in weights):
+        assert_cannot_saturate(levels)
 
 
 def test_full_scale_products_are_exact(tmp_path):
     """On AVX2 without VNNI, weights of 127 would give about half of this."""
     ones = np.ones((64, 64), np.float32)
     np.testing.assert_allclose(quantized_product(tmp_path, ones, None, ones)(ones), 64, rtol=1e-5)
+    # Every other weight has the full 127, so this would saturate too if the kernel paired other inputs.
+    for inputs in (63, 1000):
+        sparse, x = np.zeros((inputs, 40), np.float32), np.ones((7, inputs), np.float32)
+        sparse[::2] = 1
+        np.testing.assert_allclose(quantized_product(tmp_path, sparse, None, x)(x), x @ sparse, rtol=1e-5)
 
 
 def test_a_huge_token_or_channel_does_not_drown_the_others(tmp_path):
@@ -90,20 +105,47 @@ def test_a_huge_token_or_channel_does_not_drown_the_others(tmp_path):
     assert (error <= 0.03 * np.linalg.norm(x @ weight + bias, axis=1)).all()
 
 
-@given(seed=st.integers(0, 2**32), spread=st.floats(0, 6), dead=st.booleans())
-def test_any_weight_is_rounded_to_half_a_step_and_the_mean_input_is_exact(seed, spread, dead):
+def awkward_product(seed, spread, dead, inputs):
     rng = np.random.default_rng(seed)
-    weight = (rng.normal(size=(12, 7)) * np.exp(spread * rng.normal(size=(12, 1)))).astype(np.float32)
-    peak = np.exp(spread * rng.normal(size=12)).astype(np.float32)
+    weight = (rng.normal(size=(inputs, 7)) * np.exp(spread * rng.normal(size=(inputs, 1)))).astype(np.float32)
+    x = (rng.normal(1, 1, (20, inputs)) * np.exp(spread * rng.normal(size=inputs))).astype(np.float32)
     if dead:
-        weight[:3] = weight[:, 2] = peak[2:6] = 0
-    mean = peak * rng.uniform(-1, 1, 12).astype(np.float32)
-    result = quantize_weight(weight, ChannelStatistics(peak, mean))
+        weight[:3] = weight[:, 2] = x[:, 2:6] = 0
+    return weight, x
+
+
+AWKWARD = given(st.integers(0, 2**32), st.floats(0, 6), st.booleans(), st.sampled_from([1, 11, 32]))
+
+
+@AWKWARD
+def test_any_weight_is_rounded_to_half_a_step_and_the_mean_input_is_exact(seed, spread, dead, inputs):
+    weight, x = awkward_product(seed, spread, dead, inputs)
+    result = quantize_weight(weight, mean := x.mean(axis=0))
     restored = result.levels * result.scale.astype(np.float64)
-    assert np.abs(result.levels).max() <= 64
-    assert (np.abs(restored - weight * result.smoothing[:, None]) <= 0.5001 * result.scale).all()
-    found = mean / result.smoothing @ restored + result.correction
+    assert_cannot_saturate(result.levels)
+    assert (np.abs(restored - weight) <= 0.5001 * result.scale).all()
+    found = mean @ restored + result.correction
     assert (np.abs(found - mean @ weight) <= 1e-4 * (np.abs(mean) @ np.abs(weight)) + 1e-15).all()
+
+
+@AWKWARD
+def test_smoothing_and_rotation_leave_any_product_as_it_was(seed, spread, dead, inputs):
+    weight, x = awkward_product(seed, spread, dead, inputs)
+    chosen, noise = best_for_eight_bits(weight, statistics_of(x), weight_steps, per_token=bool(seed % 2))
+    rows, columns = chosen.inputs(x).astype(np.float64), chosen.weights(weight).astype(np.float64)
+    sizes = np.outer(np.linalg.norm(rows, axis=1), np.linalg.norm(columns, axis=0))
+    assert (np.abs(rows @ columns - x.astype(np.float64) @ weight) <= 1e-5 * sizes).all()
+    assert np.isfinite(noise)
+
+
+def test_an_outlier_that_moves_from_channel_to_channel_is_rotated_away(tmp_path):
+    """No smoothing helps here. Alone, 60 sets a step whose noise is 60/127/√12 in each of 256 inputs: 3.5% of the
+    token's norm. Shared among 16 channels it is 15, which gives 1%, and the weights add 0.9% either way."""
+    rng = np.random.default_rng(0)
+    weight, x = rng.standard_normal((256, 64), np.float32), rng.standard_normal((512, 256), np.float32)
+    x[np.arange(512), np.arange(512) % 256] = 60
+    error = quantized_product(tmp_path, weight, None, x[:256])(x[256:]) - x[256:] @ weight
+    assert np.linalg.norm(error) < 0.018 * np.linalg.norm(x[256:] @ weight)
 
 
 def test_without_calibration_data_the_bundle_says_what_was_used(int8_bundle):

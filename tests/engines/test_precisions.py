@@ -13,21 +13,21 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from gpu_support import LOWER_PRECISIONS, save_onnx
-from support import copy_checkpoint, edited_json, edited_tensors, make_bundle, rehash
+from support import copy_checkpoint, edited_json, edited_tensors, make_bundle, rehash, statistics_of
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.errors import BundleError, CheckpointError
 from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.inference import infer_types
 from taktd.engines.graph.integrator import integrator_graph
 from taktd.engines.model import Model
-from taktd.engines.options import ConvertOptions
 from taktd.engines.quantize import formats
-from taktd.engines.quantize.calibration import ChannelStatistics, StageStatistics, quantizable_products
+from taktd.engines.quantize.calibration import StageStatistics, quantizable_products
 from taktd.engines.quantize.explicit import lower_precision
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -42,7 +42,7 @@ def product(folder, precision, weight, x):
     """x @ weight through the real rewrite, calibrated on x, and the graph that it gave."""
     graph = Graph.new("product", portable=True)
     graph.output("y", layers.affine(graph, graph.input("x", x.shape), weight.T), [*x.shape[:2], weight.shape[1]])
-    seen = ChannelStatistics(np.abs(x[0]).max(axis=0), x[0].mean(axis=0), np.abs(x[0]).mean(axis=0))
+    seen = statistics_of(x[0])
     lower_precision(graph, precision, "step", StageStatistics(dict.fromkeys(quantizable_products(graph), seen), {}))
     graph.save(folder / "product.onnx")
     return EmulatingBackend().load(folder / "product.onnx").run({"x": x})["y"], graph

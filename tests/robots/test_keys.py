@@ -4,7 +4,7 @@ import pytest
 import zmq.auth
 
 from taktd.robots import Client, RequestError
-from taktd.robots.keys import Key, read_key, write_new_keys
+from taktd.robots.transport.keys import Key, read_key, write_new_keys
 
 
 def test_pyzmq_reads_ours_and_we_read_pyzmqs(tmp_path):

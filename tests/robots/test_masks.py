@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from taktd.robots import Mask, Prompt, RequestError
-from taktd.robots.masks import prompt_entries, runs_of
+from taktd.robots.results.masks import prompt_entries, runs_of
 
 
 def test_runs_begin_outside_and_go_row_after_row():

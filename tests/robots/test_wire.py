@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 from taktd.robots import TaktdError
-from taktd.robots.jpeg import decode_jpegs, encode_jpeg
+from taktd.robots.transport.jpeg import decode_jpegs, encode_jpeg
 from taktd.robots.wire import DTYPES, Jpeg, Message
 
 numeric_dtypes = st.one_of(arrays.integer_dtypes(), arrays.unsigned_integer_dtypes(), arrays.floating_dtypes())

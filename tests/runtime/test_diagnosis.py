@@ -3,8 +3,8 @@
 import pytest
 
 from taktd.robots import RobotStatus, TaktdError
-from taktd.runtime.diagnosis import PaceWatch, harmful_throttling, likely_cause
-from taktd.runtime.roster import MAX_ROBOTS, Roster
+from taktd.runtime.execution.diagnosis import PaceWatch, harmful_throttling, likely_cause
+from taktd.runtime.serving.roster import MAX_ROBOTS, Roster
 from taktd.telemetry.sensors.conditions import Conditions
 
 FAST = Conditions("MAXN", {"gpu": 50}, {"gpu": 1300, "gpu limit": 1300}, [], None, [])

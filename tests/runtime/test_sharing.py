@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taktd.engines.stepping import Step, StepTimes
-from taktd.runtime.forecast import Forecast
-from taktd.runtime.schedule import MAX_WAITING, Schedule, Waiting
+from taktd.runtime.execution.forecast import Forecast
+from taktd.runtime.execution.schedule import MAX_WAITING, Schedule, Waiting
 
 
 @dataclass(eq=False)

@@ -9,7 +9,8 @@ import pytest
 import energy_support as machines
 from doubles.powered_device import FLAWED, Sensor, calibrated_run, robot_at_work
 from support import DATA, wait_until
-from taktd.telemetry.books import Books
+from taktd.telemetry.accounting.books import Books
+from taktd.telemetry.accounting.traces import Traces
 from taktd.telemetry.bridge import files
 from taktd.telemetry.bridge.device import this_device
 from taktd.telemetry.bridge.fit import fit_to_meter, fit_to_sensor
@@ -20,7 +21,6 @@ from taktd.telemetry.meter.log import read_meter_log
 from taktd.telemetry.monitor import Monitor
 from taktd.telemetry.sensors.domain import Domain
 from taktd.telemetry.series import Series
-from taktd.telemetry.traces import Traces
 
 
 @pytest.fixture(scope="module")

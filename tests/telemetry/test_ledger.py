@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from doubles.powered_device import FLAWED, GPU_IDLE_W, PoweredDevice, Sensor, periodic, robot_at_work
-from taktd.telemetry import ledger as ledgers
-from taktd.telemetry.ledger import Ledger, Span, _sampled_busy_s
+from taktd.telemetry.accounting import ledger as ledgers
+from taktd.telemetry.accounting.ledger import Ledger, Span, _sampled_busy_s
 
 SENSORS = {"counter": Sensor("counter"), "averaged": Sensor("power", averaging_s=1), "rail": Sensor("rail")}
 

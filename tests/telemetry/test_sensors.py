@@ -12,15 +12,16 @@ import pytest
 import energy_support as machines
 from doubles.nvml import install_nvml
 from support import wait_until
-from taktd.telemetry import sampling, traces
-from taktd.telemetry.books import Books
+from taktd.telemetry import sampling
+from taktd.telemetry.accounting import traces
+from taktd.telemetry.accounting.books import Books
+from taktd.telemetry.accounting.traces import Traces
 from taktd.telemetry.monitor import Monitor
 from taktd.telemetry.sensors.conditions import read_conditions
 from taktd.telemetry.sensors.domain import SensorError
 from taktd.telemetry.sensors.hwmon import find_rails
 from taktd.telemetry.sensors.nvml import Nvml
 from taktd.telemetry.sensors.rapl import find_zones
-from taktd.telemetry.traces import Traces
 
 
 def sample(into, channels, now_s):

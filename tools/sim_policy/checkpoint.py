@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.convert import convert
+from taktd.engines.conversion.convert import convert
+from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.families.keypoint_flow import Sizes
-from taktd.engines.options import ConvertOptions
 from taktd.engines.verify.cases import Case, case_files, read_case, write_case
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, HZ, JOINTS, STATE, STATE_NAMES, TASKS
 from tools.sim_policy.network import KeypointFlow

@@ -17,7 +17,6 @@ from taktd.engines.bundle.manifest import Precision, Stage, Variant
 from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BackendError, FormatError
-from taktd.engines.graph.integrator import integrator_graph
 from taktd.engines.progress import Progress
 
 _FIRST_WITH: dict[Precision, tuple[tuple[int, int], str]] = {
@@ -60,6 +59,8 @@ class GpuBackend(Backend):
         return variant
 
     def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> GpuRunner:
+        from taktd.engines.graph.integrator import integrator_graph  # Late: a daemon on a CPU needs no onnx.
+
         device, graphs = self.device, GraphUse(self._cuda_graphs)
         with tempfile.TemporaryDirectory(prefix="taktd-") as scratch, device.guarded():
             integrator_graph(spec).save(Path(scratch, _INTEGRATOR.file))

@@ -1,0 +1,1 @@
+"""What commands measure on a running daemon: latency and energy."""

@@ -1,0 +1,155 @@
+"""The daemon's life: it listens, loads, serves and reloads, and at last drains."""
+
+import gc
+import logging
+import math
+import resource
+import signal
+import time
+from contextlib import ExitStack
+from functools import partial
+
+from taktd.runtime.adapters.opening import check_names, open_listeners, read_tokens
+from taktd.runtime.config.sources import Sources, check_bundles
+from taktd.runtime.errors import StartupError
+from taktd.runtime.execution.lineup import Lineup
+from taktd.runtime.network.access import Access
+from taktd.runtime.network.endpoint import metrics_address
+from taktd.runtime.recorder.recorder import Recorder
+from taktd.runtime.serving.health import Health
+from taktd.runtime.serving.reload import Reloader
+from taktd.runtime.serving.roster import Roster
+from taktd.runtime.serving.server import Server
+from taktd.runtime.serving.service import Service
+from taktd.runtime.supervision.notify import Notifier
+from taktd.runtime.supervision.supervisor import Supervisor
+from taktd.telemetry.bridge.profile import load_profiles
+from taktd.telemetry.monitor import Monitor
+
+_log = logging.getLogger("taktd")
+
+_DRAIN_S, _LAST_STEP_S = 10.0, 0.5
+_DESCRIPTORS = 8192
+
+
+class Daemon:
+    def __init__(self, sources: Sources, notifier: Notifier) -> None:
+        """Checks the settings, and raises before anything is loaded."""
+        self._sources, self._notifier = sources, notifier
+        self._settings, places = sources.read()
+        self._places, self._tokens = places, read_tokens(self._settings, places)
+        self._access = Access(self._settings, places)
+        check_bundles(self._settings, places)
+        self._stop_requested = self._reload_requested = self._keys_requested = False
+        self._profiles, self._warnings = load_profiles(self._settings.energy_profile, self._settings.sysfs_root)
+
+    def run(self) -> bool:
+        """Serve from the main thread until SIGINT or SIGTERM. Raises if a model cannot be loaded.
+
+        Returns False if a worker is still inside a model, which cannot be interrupted.
+        """
+        signal.signal(signal.SIGHUP, self._request_reload)
+        with ExitStack() as stack:
+            self._assemble(stack)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._request_stop)
+            for listener in self._own:
+                _log.info("listening on %s", listener.endpoint)
+            # What has been imported stays, so no later collection need hold up a request by looking through it.
+            gc.freeze()
+            self._lineup.start()
+            self._serve()
+            self._drain()
+        if (failure := self._lineup.failure) is not None:
+            raise failure
+        return self._lineup.finished
+
+    def _assemble(self, stack: ExitStack) -> None:
+        settings, roster = self._settings, Roster()
+        if not settings.models:
+            _log.info("no bundle was given: serving the built-in models, which are for the simulator")
+        monitor = stack.enter_context(Monitor(settings.sysfs_root, self._profiles, enabled=settings.telemetry))
+        self._server = server = stack.enter_context(Server())
+        self._lineup = lineup = Lineup(settings.models_or_built_in, settings.wishes, monitor, self._tell, server.wake)
+        check_names(settings, self._places, described := [model.description for model in lineup.models])
+        check = partial(check_names, settings, self._places, before=described)
+        self._reloader = Reloader(self._sources, settings, lineup, self._access, check, server.wake)
+        recorder = None
+        if settings.record:
+            recorder = stack.enter_context(Recorder(settings.record, settings.record_limit_mb * 10**6, monitor))
+        _allow_more_descriptors()
+        server.listen(settings.bind, self._access, settings.max_clients)
+        self._own = list(server.listeners)
+        warnings = [*self._warnings, *self._access.warnings]
+        for warning in (*warnings, *self._access.unusable):
+            _log.warning("%s", warning)
+        health = Health(lineup, monitor, roster, warnings, self._reloader, recorder)
+        self._service = Service(lineup, health, monitor, roster, recorder, settings.max_clients)
+        health.watch([*self._own, *open_listeners(stack, settings, self._tokens, server, self._service)])
+        self._supervisor = Supervisor(self._notifier, health.report)
+        if settings.metrics:
+            _serve_metrics(stack, *metrics_address(settings.metrics), health)
+
+    def _serve(self) -> None:
+        lineup, owes_ready = self._lineup, True
+        while not (lineup.ready or self._stop_requested or lineup.failure):
+            self._server.pump(self._service, math.inf)
+        for listener in self._own if lineup.ready else ():
+            _log.info("ready on %s", listener.endpoint)
+        while not (self._stop_requested or lineup.failure):
+            if not self._reloader.under_way:
+                if owes_ready:
+                    owes_ready = False
+                    self._supervisor.announce_ready()
+                if self._reload_requested:
+                    self._reload_requested, self._keys_requested, owes_ready = False, False, True
+                    self._notifier.send("reloading", RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
+                    self._reloader.start()
+            elif self._keys_requested:
+                self._keys_requested = False
+                self._reloader.refresh_keys()
+            step = lineup.longest_step()
+            self._server.pump(self._service, self._supervisor.tend(time.monotonic(), step[1] if step else 0.0))
+
+    def _drain(self) -> None:
+        lineup = self._lineup
+        self._notifier.send("stopping", STOPPING=1)
+        _log.info("stopping")
+        # A model that is loading cannot be interrupted, and has nothing to finish.
+        patience_s = _DRAIN_S if lineup.ready or lineup.failure else 0
+        for end, seconds in ((lineup.drain, patience_s), (lineup.stop, min(patience_s, _LAST_STEP_S))):
+            end()
+            deadline_s = time.monotonic() + seconds
+            while lineup.is_serving and time.monotonic() < deadline_s:
+                self._server.pump(self._service, min(deadline_s, time.monotonic() + 0.1))
+        self._server.flush()
+
+    def _tell(self, step: str) -> None:
+        _log.info("%s", step)
+        if not self._stop_requested:  # It would extend the time allowed for stopping.
+            self._notifier.progress(step)
+
+    def _request_stop(self, *_: object) -> None:
+        self._stop_requested = True
+
+    def _request_reload(self, *_: object) -> None:
+        self._reload_requested = self._keys_requested = True
+
+
+def _allow_more_descriptors() -> None:
+    """The usual 1,024 are fewer than the connections that the settings can allow."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _DESCRIPTORS:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_DESCRIPTORS if hard < 0 else min(hard, _DESCRIPTORS), hard))
+
+
+def _serve_metrics(stack: ExitStack, host: str, port: int, health: Health) -> None:
+    from taktd.telemetry.metrics import serving_metrics
+
+    try:
+        port = stack.enter_context(serving_metrics(host, port, health.report))
+    except OSError as cause:
+        raise StartupError(
+            f"cannot serve metrics on {host}:{port}: {cause.strerror}. Choose another --metrics."
+        ) from cause
+    _log.info("metrics on http://%s:%d/metrics", f"[{host}]" if ":" in host else host, port)
