@@ -22,7 +22,7 @@ from taktd.robots.observations import made_up_observation
 from taktd.runtime.launch import launch_daemon
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from energy_support import agx_orin, orin_nano
+from support.energy import agx_orin, orin_nano
 
 _BACK_TO_SLEEP_S = 8
 

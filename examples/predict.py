@@ -12,13 +12,16 @@ from taktd.robots import Client
 
 def main(endpoint: str = "tcp://127.0.0.1:5555") -> None:
     with Client(endpoint, timeout_s=60) as client:
-        model = client.describe()["models"][0]
+        model = client.describe_model()
         observation: dict[str, object] = {}
         for entry in model["inputs"]:
+            ticks = [entry["history"]] if entry.get("history") else []
             if entry["type"] == "image" and entry["required"]:
-                observation[entry["name"]] = np.full((480, 640, 3), 128, np.uint8)  # Your camera's RGB frame.
+                observation[entry["name"]] = np.full(
+                    (*ticks, *(entry["shape"] or (480, 640, 3))), 128, np.uint8
+                )  # RGB.
             elif entry["type"] == "vector":
-                observation[entry["name"]] = np.zeros(entry["shape"], np.float32)  # Your joint positions.
+                observation[entry["name"]] = np.zeros((*ticks, *entry["shape"]), np.float32)  # Your joint positions.
             elif entry["type"] == "text":
                 observation[entry["name"]] = "open the drawer"
         chunk = client.predict(observation, model=model["name"])

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import make_dataclass
@@ -52,7 +53,7 @@ def make_robot(arguments: Sequence[str]) -> Robot:
                     importlib.import_module(f"{package.__name__}.{module.name}")
         importlib.import_module("lerobot.utils.import_utils").register_third_party_plugins()
     except ImportError as cause:
-        fix = "With Python 3.12 or later, run in taktd's folder: pip install '.[lerobot]'"
+        fix = f"It needs Python 3.12 or later, and: {sys.executable} -m pip install 'taktd[lerobot]'"
         raise failure("invalid_argument", f"cannot import LeRobot ({cause}). {fix}") from cause
     try:
         flags = draccus.parse(

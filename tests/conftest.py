@@ -16,14 +16,14 @@ os.environ["XDG_STATE_HOME"] = os.devnull
 # Tests that want a GPU, or its double, ask for it.
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-pytest.register_assert_rewrite("support", "gpu_support", "service_support")
+pytest.register_assert_rewrite("support")
 
 import doubles  # noqa: E402
 from doubles.gpu import GPU  # noqa: E402
-from family_support import make_family_bundle  # noqa: E402
-from gpu_support import GpuProcesses, make_gpu_bundle  # noqa: E402
-from model_support import make_model_bundle  # noqa: E402
 from support import copy_checkpoint, edited_json, lerobot_case, make_bundle  # noqa: E402
+from support.family import make_family_bundle  # noqa: E402
+from support.gpu import GpuProcesses, make_gpu_bundle  # noqa: E402
+from support.model import make_model_bundle  # noqa: E402
 from taktd.robots import Client  # noqa: E402
 from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator  # noqa: E402
 from taktd.runtime.launch import launch_daemon  # noqa: E402

@@ -1,6 +1,7 @@
 """Backends run graphs. One that is asked for by name is never swapped for another."""
 
 import importlib
+import sys
 
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.gpu.driver import probe_gpu
@@ -10,9 +11,9 @@ GPU_BACKENDS = ("tensorrt", "cuda")
 """The best first."""
 
 _INSTALL = {
-    "tensorrt": "In taktd's folder, run: pip install '.[tensorrt]'. On a Jetson it comes with JetPack: make the "
+    "tensorrt": f"Run: {sys.executable} -m pip install 'taktd[tensorrt]'. On a Jetson it comes with JetPack: make the "
     "virtual environment with --system-site-packages",
-    "pycuda.driver": "With CUDA's nvcc on the PATH, run in taktd's folder: pip install '.[tensorrt]'",
+    "pycuda.driver": f"With CUDA's nvcc on the PATH, run: {sys.executable} -m pip install 'taktd[tensorrt]'",
 }
 
 

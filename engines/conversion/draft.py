@@ -13,7 +13,7 @@ from taktd.engines.bundle.manifest import (
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.checkpoint.source import Source
 from taktd.engines.conversion.options import ConvertOptions, Target, is_bundle, is_manifest
-from taktd.engines.conversion.stages import write_float_stages
+from taktd.engines.conversion.stages import write_float_stages, write_for_targets
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families import background_reader
 from taktd.engines.families.recipe import BackgroundRecipe
@@ -50,16 +50,11 @@ def _build(source: str, folder: Path, options: ConvertOptions, progress: Progres
         reader = background_reader(checkpoint := Source(source))
         assert reader is not None
         recipe = reader(checkpoint, options.hints)
-    stages: dict[Target, list[Stage]] = {
-        "cpu": write_float_stages(recipe.stages, "cpu", folder, progress, precision=recipe.precision)
-    }
     if recipe.tensors is None:
-        stages["gpu"] = stages["cpu"]
+        own = write_float_stages(recipe.stages, "cpu", folder, progress, precision=recipe.precision)
+        stages: dict[Target, list[Stage]] = {"cpu": own, "gpu": own}
     else:
-        recipe.tensors.check_all_used()
-        if "gpu" in options.targets:
-            shares = options.precision == "fp32" and "cpu" in options.targets
-            stages["gpu"] = write_float_stages(recipe.stages, "gpu", folder, progress, shares_with_cpu=shares)
+        stages = write_for_targets(recipe.stages, recipe.tensors, folder, options, progress)
     return Draft(recipe.family, source, recipe.spec, recipe.precision, stages, recipe.notes)
 
 

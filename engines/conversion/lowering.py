@@ -52,10 +52,11 @@ class Lowering:
         """The stages that measured faster in one piece, with float attention."""
         return [name for name, tiles in self._tiles.items() if not tiles]
 
-    def faster_in_float(self) -> list[Layer]:
+    def faster_in_float(self, progress: Progress) -> list[Layer]:
         """Such products as memory allows, the smallest first. One of each shape is timed."""
         if self._lanes is None:
             return []
+        progress("Timing integer kernels against float ones")
         allowance = _MOST_GROWTH * sum(layer.weights for layer in self.layers) / _BYTES_ADDED_PER_WEIGHT
         stages, kept = {stage.name: stage for stage in self._stages}, []
         verdicts: dict[tuple[int, ...], bool] = {}

@@ -7,7 +7,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from taktd.engines.bundle.manifest import Precision, Stage, Variant
-from taktd.engines.conversion.options import Target
+from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.conversion.options import ConvertOptions, Target
 from taktd.engines.families.recipe import StageRecipe
 from taktd.engines.graph.builder import Graph
 from taktd.engines.progress import Progress
@@ -34,6 +35,18 @@ def write_float_stages(
         sharing = folder / stage_file("fp32", part.name, "cpu") if shares_with_cpu else None
         (graph := part.build(target == "gpu")).save(folder / stage.file, sharing=sharing)
         graph.release()
+    return stages
+
+
+def write_for_targets(
+    parts: Sequence[StageRecipe], tensors: Tensors, folder: Path, options: ConvertOptions, progress: Progress
+) -> dict[Target, list[Stage]]:
+    """The CPU's graphs are built even for a GPU: they give the answers that its own are held to."""
+    stages: dict[Target, list[Stage]] = {"cpu": write_float_stages(parts, "cpu", folder, progress)}
+    tensors.check_all_used()
+    if "gpu" in options.targets:
+        shares = options.precision == "fp32" and "cpu" in options.targets
+        stages["gpu"] = write_float_stages(parts, "gpu", folder, progress, shares_with_cpu=shares)
     return stages
 
 

@@ -18,7 +18,7 @@ class SimulatorUnavailable(Exception):
 def require_simulator() -> str:
     """Sets MUJOCO_GL to a library that works, and returns its name."""
     if not all(importlib.util.find_spec(name) for name in ("mujoco", "metaworld")):
-        raise SimulatorUnavailable("the simulator is not installed. In taktd's folder, run: pip install '.[sim]'")
+        raise SimulatorUnavailable(f"the simulator is not installed. Run: {sys.executable} -m pip install 'taktd[sim]'")
     chosen = os.environ.get("MUJOCO_GL")
     for library in [chosen] if chosen else ["egl", "osmesa", "glfw"] if sys.platform == "linux" else ["glfw"]:
         if _draws(library):

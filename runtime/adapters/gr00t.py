@@ -13,7 +13,8 @@ from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, shown
 from taktd.runtime.adapters.arrays import Decoder, encode
 from taktd.runtime.adapters.names import Names, Sensed
-from taktd.runtime.adapters.session import Answer, Session, as_failure, numbers_of, text_of
+from taktd.runtime.adapters.session import Answer, Session, numbers_of, text_of
+from taktd.runtime.errors import as_failure
 
 _log = logging.getLogger("taktd")
 

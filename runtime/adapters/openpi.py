@@ -9,8 +9,9 @@ from websockets.frames import CloseCode
 
 from taktd.runtime.adapters.arrays import encode
 from taktd.runtime.adapters.names import Sensed
-from taktd.runtime.adapters.session import as_failure, numbers_of, text_of
+from taktd.runtime.adapters.session import numbers_of, text_of
 from taktd.runtime.adapters.websocket import Talk
+from taktd.runtime.errors import as_failure
 
 
 async def converse(talk: Talk) -> None:

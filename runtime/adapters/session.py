@@ -101,14 +101,6 @@ class Session:
             done(Answer(np.asarray(outcome.own_value("actions")), outcome.header["timing"], names))
 
 
-def as_failure(error: Exception) -> TaktdError:
-    """One request's bug must not take the daemon from the other robots."""
-    if isinstance(error, TaktdError):
-        return error
-    _log.error("unexpected failure on a request", exc_info=error)
-    return failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details")
-
-
 def text_of(value: object) -> str | None:
     """Out of however many lists of one, which is how a batch of one instruction comes."""
     while isinstance(value, list) and len(value) == 1:

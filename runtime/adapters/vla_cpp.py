@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import MAX_PAYLOAD_BYTES, Buffer, Jpeg, Value
 from taktd.runtime.adapters.names import Names, Sensed
-from taktd.runtime.adapters.session import Answer, Session, as_failure
+from taktd.runtime.adapters.session import Answer, Session
+from taktd.runtime.errors import as_failure
 
 FAMILIES = ("smolvla", "pi0")
 _MAX_MESSAGE_BYTES = 64 * 2**20

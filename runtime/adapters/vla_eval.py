@@ -14,8 +14,8 @@ from taktd.robots.wire import shown
 from taktd.runtime.adapters.arrays import encode
 from taktd.runtime.adapters.names import Sensed
 from taktd.runtime.adapters.openpi import sensed_in
-from taktd.runtime.adapters.session import as_failure
 from taktd.runtime.adapters.websocket import Talk
+from taktd.runtime.errors import as_failure
 
 _PROTOCOL_VERSION = 1
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -75,4 +76,4 @@ def check_plot(path: Path) -> None:
         raise typer.BadParameter(f"expected a .png, .svg or .pdf file; got {path}", param_hint="--plot")
     check_output(path, "--plot")
     if importlib.util.find_spec("matplotlib") is None:
-        raise StartupError("--plot needs matplotlib. In taktd's folder, run: pip install matplotlib")
+        raise StartupError(f"--plot needs matplotlib. Run: {sys.executable} -m pip install matplotlib")

@@ -1,6 +1,5 @@
 """One request on its way through a model, a step at a time."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from taktd.robots.errors import ErrorCode, TaktdError, failure
 from taktd.robots.status import RobotStatus
 from taktd.robots.transport.jpeg import decode_jpegs
 from taktd.robots.wire import Message
+from taktd.runtime.errors import as_failure
 from taktd.runtime.execution.operations import answering
 from taktd.runtime.execution.requests import Predict, Request
 from taktd.runtime.execution.schedule import Waiting
@@ -23,7 +23,6 @@ from taktd.runtime.serving.roster import Roster
 from taktd.telemetry.accounting.ledger import Key
 from taktd.telemetry.monitor import Monitor
 
-_log = logging.getLogger("taktd")
 # The most specific first.
 _CODES: dict[type[Exception], ErrorCode] = {
     errors.PromptError: "invalid_prompt",
@@ -98,9 +97,8 @@ class Job:
             return error
         except (errors.InputError, errors.InferenceError) as error:
             return failure(next(code for kind, code in _CODES.items() if isinstance(error, kind)), str(error))
-        except Exception as error:  # One request's bug must not take the daemon from the other robots.
-            _log.exception("%s: unexpected failure", self.model.name)
-            return failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details")
+        except Exception as error:
+            return as_failure(error)
         finally:
             self.last_step_s = time.perf_counter() - started_s
             self._worked_s, self._steps_done = self._worked_s + self.last_step_s, self._steps_done + 1

@@ -1,6 +1,5 @@
 """What the daemon says to each message. It knows nothing of sockets, and never waits."""
 
-import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from taktd.engines.world.inputs import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENC
 from taktd.robots import wire
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
+from taktd.runtime.errors import as_failure
 from taktd.runtime.execution.job import Job
 from taktd.runtime.execution.lineup import Lineup
 from taktd.runtime.execution.requests import OPERATIONS, Request, parse_request, request_id
@@ -23,8 +23,6 @@ from taktd.runtime.recorder.recorder import Recorder
 from taktd.runtime.serving.health import Health
 from taktd.runtime.serving.roster import Roster
 from taktd.telemetry.monitor import Monitor
-
-_log = logging.getLogger("taktd")
 
 Send = Callable[[list[Buffer]], None]
 
@@ -86,11 +84,8 @@ class Service:
             else:
                 known = listing([*OPERATIONS, "describe", "health", "energy"])
                 raise failure("bad_message", f"'op': expected one of {known}, got {shown(operation)}")
-        except TaktdError as error:
-            respond(error)
-        except Exception as error:  # One request's bug must not take the daemon from the other robots.
-            _log.exception("unexpected failure on a request")
-            respond(failure("internal", f"unexpected {type(error).__name__} in the daemon; its log has the details"))
+        except Exception as error:
+            respond(as_failure(error))
 
     def _encode(self, outcome: Message | TaktdError, identifier: int | None) -> list[Buffer]:
         if isinstance(outcome, TaktdError):

@@ -10,8 +10,8 @@ import pytest
 import zmq
 import zmq.auth
 
-from service_support import connected, make_keys, offset_of, outcome, point, port_of, raw_request, reload
 from support import assert_refused, taktd, wait_until
+from support.service import connected, make_keys, offset_of, outcome, point, port_of, raw_request, reload
 from taktd.robots import Client, ProtocolError, TaktdError
 from taktd.runtime.launch import launch_daemon
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from model_support import MODELS, converted, iou, oracle_case, relative_error
 from support import assert_lerobots_actions, assert_refused, taktd, wait_until
+from support.model import MODELS, converted, iou, oracle_case, relative_error
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.checkpoint.interface import Hints
 from taktd.robots import Client, Controller, Prompt, RequestError, RobotStatus, UnavailableError

@@ -4,8 +4,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from service_support import program
 from support import ROOT, STATE, TOP, WRIST
+from support.service import program
 from taktd.robots import Client
 from taktd.runtime.launch import launch_daemon
 

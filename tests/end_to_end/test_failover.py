@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from service_support import NO_NOISE, PATIENT, SLOW, make_keys, offset_of, port_of, program
 from support import ROOT, unused_endpoint, wait_until
+from support.service import NO_NOISE, PATIENT, SLOW, make_keys, offset_of, port_of, program
 from taktd.robots import Client, Controller, ProtocolError, RequestError, UnavailableError
 from taktd.runtime.launch import launch_daemon
 from tools.echo_policy import observation

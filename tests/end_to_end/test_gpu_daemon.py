@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from doubles.gpu import ORIN
-from gpu_support import GPU_BACKENDS, TOY_OBSERVATION, toy_onnx
 from support import ROOT, assert_lerobots_actions, assert_refused, taktd
+from support.gpu import GPU_BACKENDS, TOY_OBSERVATION, toy_onnx
 from taktd.engines.backends.gpu.plan_cache import read_entry, write_entry
 from taktd.robots import Client, ModelError
 from taktd.runtime.launch import launch_daemon

@@ -17,8 +17,8 @@ import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
-import energy_support as machines
 from support import DATA, ROOT, assert_refused, taktd, unused_endpoint, wait_until
+from support import energy as machines
 from taktd.robots import Client, Controller, RobotStatus, TaktdError
 from taktd.robots.observations import made_up_observation
 from taktd.robots.sim.tasks import CAMERA

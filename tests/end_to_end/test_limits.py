@@ -13,8 +13,8 @@ import pytest
 import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
-from service_support import TAG, connected, offset_of, outcome, port_of, raw_request
 from support import wait_until
+from support.service import TAG, connected, offset_of, outcome, port_of, raw_request
 from taktd.robots import Client, UnavailableError
 from taktd.runtime.config.sources import Sources
 from taktd.runtime.launch import launch_daemon

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpu_support import toy_bundle
-from service_support import HANGING, SLOW, NotifySocket, connected, outcome, point, raw_request
 from support import edited_json, taktd, wait_until
+from support.gpu import toy_bundle
+from support.service import HANGING, SLOW, NotifySocket, connected, outcome, point, raw_request
 from taktd.robots import Client, ModelError, UnavailableError
 from taktd.runtime.launch import launch_daemon
 from tools.echo_policy import LOOPS_FROM, observation

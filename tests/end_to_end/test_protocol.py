@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import zmq
 
-from service_support import TAG, connected, outcome
 from support import STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case, wait_until
+from support.service import TAG, connected, outcome
 from taktd.robots import Client
 from taktd.runtime.launch import launch_daemon
 

@@ -14,10 +14,10 @@ from mcap.reader import make_reader
 from mcap_protobuf.decoder import DecoderFactory
 from PIL import Image
 
-from energy_support import orin_nano
-from model_support import colour_segmenter
-from service_support import offset_of
 from support import DATA, STATE, TOP, WRIST, assert_refused, lerobot_case, taktd, wait_until
+from support.energy import orin_nano
+from support.model import colour_segmenter
+from support.service import offset_of
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import CaseError
 from taktd.engines.recording.reader import read_recording

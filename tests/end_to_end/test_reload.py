@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from energy_support import write
-from gpu_support import GPU_BACKENDS, TOY_OBSERVATION, toy_bundle
-from model_support import FRAME, converted, rotation, toy_pair, toy_world
-from service_support import NO_NOISE, PATIENT, SLOW, offset_of, point, reload
 from support import STATE, TOP, assert_lerobots_actions, edited_json, taktd, wait_until
+from support.energy import write
+from support.gpu import GPU_BACKENDS, TOY_OBSERVATION, toy_bundle
+from support.model import FRAME, converted, rotation, toy_pair, toy_world
+from support.service import NO_NOISE, PATIENT, SLOW, offset_of, point, reload
 from taktd.robots import Client, Controller, RequestError
 from taktd.runtime.launch import launch_daemon
 from tools.echo_policy import echo_policy, observation

@@ -13,9 +13,9 @@ from vla_eval.runners.sync_runner import SyncEpisodeRunner
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from adapter_support import ARM, adapted, listener_url
-from family_support import family_case
 from support import STATE, TOP, WRIST, wait_until
+from support.adapter import ARM, adapted, listener_url
+from support.family import family_case
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.recording.reader import read_recording
 from taktd.robots import Client

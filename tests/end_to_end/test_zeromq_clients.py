@@ -14,10 +14,10 @@ import zmq
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from tokenizers import Tokenizer
 
-from adapter_support import ARM, adapted, listener_url
-from family_support import JOINTS, assert_lerobots, family_case
-from service_support import connected, point, reload
 from support import STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case
+from support.adapter import ARM, adapted, listener_url
+from support.family import JOINTS, assert_lerobots, family_case
+from support.service import connected, point, reload
 from taktd.robots import Client
 
 TOKEN = "0123456789abcdef"

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import skimage.data
 
-from gpu_support import GPU_BACKENDS, LOWER_PRECISIONS
-from model_support import (
+from support import edited_json, edited_tensors, taktd
+from support.gpu import GPU_BACKENDS, LOWER_PRECISIONS
+from support.model import (
     FAMILIES,
     MODELS,
     converted,
@@ -21,7 +22,6 @@ from model_support import (
     relative_error,
     run,
 )
-from support import edited_json, edited_tensors, taktd
 from taktd.engines.backends import select_backend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.bundle.store import open_bundle

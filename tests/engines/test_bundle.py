@@ -9,8 +9,8 @@ import msgpack
 import pytest
 
 import support
-from gpu_support import TOY_OBSERVATION
 from support import DATA, edited_json, load
+from support.gpu import TOY_OBSERVATION
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle

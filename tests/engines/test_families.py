@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from family_support import (
+from support import DATA, STATE, TOP, edited_json, edited_tensors, load, make_bundle
+from support.family import (
     CHECKPOINTS,
     FAMILIES,
     assert_lerobots,
@@ -11,8 +12,7 @@ from family_support import (
     family_case,
     statistic,
 )
-from gpu_support import GPU_BACKENDS, UNJUDGED, loaded_on
-from support import DATA, STATE, TOP, edited_json, edited_tensors, load, make_bundle
+from support.gpu import GPU_BACKENDS, UNJUDGED, loaded_on
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.conversion.convert import convert

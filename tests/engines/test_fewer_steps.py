@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from family_support import copy_family
 from support import (
     assert_refused,
     copy_checkpoint,
@@ -16,6 +15,7 @@ from support import (
     taktd,
     training_statistic,
 )
+from support.family import copy_family
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.conversion.convert import convert

@@ -12,8 +12,8 @@ from onnx.helper import make_node as node
 from onnx.reference import ReferenceEvaluator
 
 from doubles.gpu import ADA, ORIN
-from gpu_support import TOY_MANIFEST, TOY_OBSERVATION, loaded_on, save_onnx, toy_onnx
 from support import STATE, TOP, WRIST, load
+from support.gpu import TOY_MANIFEST, TOY_OBSERVATION, loaded_on, save_onnx, toy_onnx
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.backends.gpu.plan_cache import cache_folder, read_entry

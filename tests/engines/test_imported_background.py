@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from onnx.helper import make_node
 from PIL import Image
 
-from model_support import (
+from support import DATA, TOP, edited_json
+from support.model import (
     FRAME,
     PUSH,
     SEGMENTER_MANIFEST,
@@ -20,7 +21,6 @@ from model_support import (
     toy_latent,
     toy_world,
 )
-from support import DATA, TOP, edited_json
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.background.cases import read_sample
 from taktd.engines.background.pictures import bilinear, bilinear_at

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from gpu_support import GPU_BACKENDS, loaded_on
 from support import ROOT, STATE, TOP
+from support.gpu import GPU_BACKENDS, loaded_on
 from taktd.engines.errors import CheckpointError
 from taktd.engines.imported.bundle import import_model
 from taktd.engines.policy.guidance import Prefix

@@ -6,8 +6,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from model_support import FRAME, HEAD_MANIFEST, converted, engine, rotation, run, toy_latent, toy_pair, toy_world
 from support import STATE, TOP, assert_refused, edited_json, taktd
+from support.model import FRAME, HEAD_MANIFEST, converted, engine, rotation, run, toy_latent, toy_pair, toy_world
 from taktd.engines.backends import select_backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.store import open_bundle

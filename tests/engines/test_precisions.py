@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
-from gpu_support import LOWER_PRECISIONS, save_onnx
 from support import copy_checkpoint, edited_json, edited_tensors, make_bundle, rehash, statistics_of
+from support.gpu import LOWER_PRECISIONS, save_onnx
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.bundle.store import open_bundle

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 from onnx.helper import make_node as node
 
-from gpu_support import LOWER_PRECISIONS, save_onnx, toy_bundle
+from support.gpu import LOWER_PRECISIONS, save_onnx, toy_bundle
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.graph.builder import Graph

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_support import FRAME, toy_latent, toy_pair
-from service_support import make_keys
 from support import ROOT, STATE, TOP, assert_refused, taktd
+from support.model import FRAME, toy_latent, toy_pair
+from support.service import make_keys
 from taktd.engines.errors import ConfigError
 from taktd.robots import Client
 from taktd.runtime.cli.serve import serve

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from service_support import program
 from support import ROOT, assert_refused, taktd
+from support.service import program
 from taktd.runtime.supervision.installation import Installation
 
 UNIT, CONFIG = "etc/systemd/system/taktd.service", "etc/taktd/taktd.toml"

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapter_support import write_config
-from family_support import JOINTS
 from support import STATE
+from support.adapter import write_config
+from support.family import JOINTS
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import ConfigError

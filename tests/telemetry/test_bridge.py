@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import energy_support as machines
 from doubles.powered_device import FLAWED, Sensor, calibrated_run, robot_at_work
 from support import DATA, wait_until
+from support import energy as machines
 from taktd.telemetry.accounting.books import Books
 from taktd.telemetry.accounting.traces import Traces
 from taktd.telemetry.bridge import files

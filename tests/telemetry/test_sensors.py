@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-import energy_support as machines
 from doubles.nvml import install_nvml
+from support import energy as machines
 from support import wait_until
 from taktd.telemetry import sampling
 from taktd.telemetry.accounting import traces

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,7 @@ def probe_gpu(index: int = 0) -> Gpu:
         cuda = bindings()
     except ImportError as cause:
         raise BackendError(
-            "cuda-bindings is not installed. In taktd's folder, run: pip install '.[tensorrt]' (or '.[cuda]')"
+            f"cuda-bindings is not installed. Run: {sys.executable} -m pip install 'taktd[tensorrt]' (or 'taktd[cuda]')"
         ) from cause
     try:
         checked(cuda.cuInit(0), "cuInit")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -46,7 +47,8 @@ class CudaBackend(GpuBackend):
             _try_the_provider(gpu.index)
         except CudaCallError as cause:
             raise BackendError(
-                f"ONNX Runtime {version} cannot use the GPU: {cause}. In taktd's folder, run: pip install '.[cuda]'; "
+                f"ONNX Runtime {version} cannot use the GPU: {cause}. "
+                f"Run: {sys.executable} -m pip install 'taktd[cuda]'; "
                 "`taktd doctor` compares its CUDA with the driver's"
             ) from cause
 

@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from gpu_support import GPU_BACKENDS, LOWER_PRECISIONS, TOY_OBSERVATION, toy_bundle
 from support import (
     LEROBOT,
     STATE,
@@ -21,6 +20,7 @@ from support import (
     make_bundle,
     training_statistic,
 )
+from support.gpu import GPU_BACKENDS, LOWER_PRECISIONS, TOY_OBSERVATION, toy_bundle
 from taktd.engines.backends import select_backend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.backends.gpu.runner import MAX_PROGRAMS

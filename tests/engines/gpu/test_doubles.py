@@ -10,7 +10,7 @@ from doubles import cuda_bindings as cuda
 from doubles import pycuda
 from doubles import tensorrt as trt
 from doubles.gpu import Misuse
-from gpu_support import toy_onnx
+from support.gpu import toy_onnx
 
 
 class Silent(trt.ILogger):

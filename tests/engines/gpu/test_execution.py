@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from doubles.gpu import ORIN
-from gpu_support import GPU_BACKENDS, loaded_on
 from support import TOP, assert_lerobots_actions
+from support.gpu import GPU_BACKENDS, loaded_on
 from taktd.engines.errors import BackendError, BundleError, DeviceError, DeviceLostError, InputError, OutOfMemoryError
 
 OUT_OF_RESOURCES = "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from doubles.gpu import ADA
-from gpu_support import TOY_OBSERVATION, loaded_on, toy_bundle
+from support.gpu import TOY_OBSERVATION, loaded_on, toy_bundle
 from taktd.engines.backends import select_backend
 from taktd.engines.backends.gpu.plan_cache import cache_folder
 from taktd.engines.bundle.store import open_bundle

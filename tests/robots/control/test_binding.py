@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from control_support import INF, Rig, constant, facts, free
+from support.control import INF, Rig, constant, facts, free
 from taktd.robots import Joint, Limits, RequestError
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.modes import MODES

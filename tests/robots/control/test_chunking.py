@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from control_support import Rig, actions, constant, facts, ramp
+from support.control import Rig, actions, constant, facts, ramp
 from taktd.robots.control.latency import LatencyEstimate
 from taktd.robots.control.modes import MODES
 from taktd.robots.control.pacing import next_slot

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from control_support import facts, free
+from support.control import facts, free
 from taktd.robots import RequestError
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.history import History

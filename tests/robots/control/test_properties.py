@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from control_support import Rig, facts, free
+from support.control import Rig, facts, free
 from taktd.robots.control.command import Hold
 from taktd.robots.control.modes import MODES
 from taktd.robots.errors import failure

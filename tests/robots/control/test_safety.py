@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from control_support import Rig, actions, chunk_of, constant, facts, free, ramp
+from support.control import Rig, actions, chunk_of, constant, facts, free, ramp
 from taktd.robots import RequestError
 from taktd.robots.control.command import Hold
 from taktd.robots.control.modes import MODES

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from control_support import Rig, chunk_of, facts, free, ramp
+from support.control import Rig, chunk_of, facts, free, ramp
 from taktd.robots import RequestError
 from taktd.robots.control.binding import Binding
 from taktd.robots.control.command import Hold

@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from gpu_support import save_onnx
 from support import DATA, STATE, TOP
+from support.gpu import save_onnx
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.checkpoint.interface import Hints

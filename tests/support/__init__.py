@@ -21,7 +21,7 @@ from taktd.engines.conversion.options import ConvertOptions
 from taktd.engines.model import Model
 from taktd.engines.quantize.calibration import ChannelStatistics
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 LEROBOT = DATA / "lerobot"
 TOP, WRIST, STATE = "observation.images.top", "observation.images.wrist", "observation.state"

@@ -3,7 +3,7 @@
 import json
 import re
 
-from family_support import JOINTS
+from support.family import JOINTS
 from taktd.runtime.launch import launch_daemon
 
 ARM = json.dumps(JOINTS[:5])
