@@ -72,7 +72,12 @@ def smoothing_for(weight: Floats, channel_sizes: Floats, strength: float) -> Flo
 
 
 def best_for_eight_bits(
-    weight: Floats, seen: ChannelStatistics, weight_steps: Callable[[Floats], Floats], *, per_token: bool
+    weight: Floats,
+    seen: ChannelStatistics,
+    weight_steps: Callable[[Floats], Floats],
+    *,
+    per_token: bool,
+    headroom: float = 1,
 ) -> tuple[Conditioning, float]:
     """And the rounding noise that it leaves in the result, as a share of a usual token's."""
     some = weight[:, :: -(-weight.shape[1] // _JUDGED_COLUMNS)]
@@ -81,7 +86,7 @@ def best_for_eight_bits(
     def noise(choice: Conditioning) -> float:
         """Rounding to steps of s adds a variance of s²/12."""
         rows, columns = choice.inputs(tokens).astype(np.float64), choice.weights(some)
-        peak = np.abs(rows).max(axis=1) if per_token else choice.peak(seen)
+        peak = np.abs(rows).max(axis=1) if per_token else headroom * choice.peak(seen)
         from_inputs = np.mean(np.square(peak / 127)) * np.square(columns, dtype=np.float64).sum()
         from_weights = (
             np.square(rows - choice.inputs(seen.mean)).sum(axis=1).mean() * np.square(weight_steps(columns)).sum()

@@ -17,10 +17,9 @@ from taktd.engines.quantize.half import MAX_PEAK, halve
 
 MAX_INT8_NOISE = 0.05
 """A product stays in float16 if one static INT8 scale would add more noise than this share of its usual result."""
-# Room above what calibration saw. It costs a floating-point format no accuracy.
-_FLOAT_HEADROOM = 2
-# A rotated input's peak is only an estimate.
-_ROTATED_HEADROOM = 1.15
+# Room above what calibration saw. Against generated scenes, photographs took SmolVLA's norms to 1.4 times that, its
+# attention and its gates to 3 times, and its image encoder's GELUs to 8 times. Room costs a float format no accuracy.
+_BOUNDED_HEADROOM, _UNBOUNDED_HEADROOM, _FLOAT_HEADROOM = 1.25, 3, 8
 # Four bits pay where reading the weights is the cost. An image encoder has too many tokens for that, and suffers most.
 _FOR_CAMERAS: dict[Precision, Precision] = {"int4": "fp16", "nvfp4": "fp8"}
 
@@ -30,13 +29,22 @@ def lower_precision(graph: Graph, precision: Precision, role: Role, statistics: 
     weights = {name: constant_array(node.inputs[1]) for name, node in products.items()}
     halve(graph, statistics.peaks)
     quantize_for_gpu(graph, _FOR_CAMERAS.get(precision, precision), statistics.convolutions)
-    if role in ("camera", "image"):
+    if sees_frames := role in ("camera", "image"):
         precision = _FOR_CAMERAS.get(precision, precision)
     if precision == "fp16":
         return
     for name, node in products.items():
-        if node.outputs[0].dtype == ir.DataType.FLOAT16:
+        is_too_wide = precision == "int8" and sees_frames and _source(node.inputs[0]) == "Gelu"
+        if node.outputs[0].dtype == ir.DataType.FLOAT16 and not is_too_wide:
             _REWRITES[precision](_Product(graph, node, weights[name], statistics.products[name]))
+
+
+def _source(x: Value | None) -> str:
+    """The operator that computed the values. A product with a constant, as at the end of a norm, counts as none."""
+    node = x.producer() if x else None
+    if node is None or (node.op_type == "Mul" and any(map(is_constant, node.inputs))):
+        return ""
+    return _source(node.inputs[0]) if node.op_type in ("Cast", "Reshape", "Transpose") else node.op_type
 
 
 class _Product:
@@ -54,7 +62,7 @@ class _Product:
         factor = (1 / wanted.divisor.clip(smallest, MAX_PEAK)).astype(np.float16)
         chosen = Conditioning(1 / factor.astype(np.float32), wanted.rotates)
         self.x, self.weight = chosen.apply(self.graph, self.x, np.float16), chosen.weights(self.weight)
-        self.peak = chosen.peak(self.seen) * (_ROTATED_HEADROOM if chosen.rotates else 1)
+        self.peak = chosen.peak(self.seen)
         self.mean, self.rms = chosen.inputs(self.mean), self.rms / chosen.divisor
 
     def pad_to(self, block: int) -> None:
@@ -84,12 +92,12 @@ def _int8(product: _Product) -> None:
     def steps(weight: Floats) -> Floats:
         return np.asarray(np.abs(weight).max(axis=0) / formats.INT8_MAX)
 
-    conditioning, noise = best_for_eight_bits(product.weight, product.seen, steps, per_token=False)
+    headroom = _UNBOUNDED_HEADROOM if _source(product.x) in ("MatMul", "Mul", "Gelu", "Relu") else _BOUNDED_HEADROOM
+    conditioning, noise = best_for_eight_bits(product.weight, product.seen, steps, per_token=False, headroom=headroom)
     if noise <= MAX_INT8_NOISE:
         product.condition(conditioning)
-        _eight_bits(
-            product, formats.half_scale(np.array(product.peak), formats.INT8_MAX), formats.to_int8(product.weight)
-        )
+        scale = formats.half_scale(np.array(headroom * product.peak), formats.INT8_MAX)
+        _eight_bits(product, scale, formats.to_int8(product.weight))
 
 
 def _fp8(product: _Product) -> None:

@@ -1,6 +1,6 @@
 """What ordinary changes of its input do to a float32 policy. An error is small or large only beside those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from taktd.engines.policy.frames import as_frame
 from taktd.engines.policy.pipeline import Policy
 from taktd.engines.progress import Progress
 from taktd.engines.verify.cases import Case
-from taktd.engines.verify.compare import DEFAULT_TOLERANCE, compare
+from taktd.engines.verify.compare import joint_sigma, predict_case, relative_error
 
 MEASURED_CASES = 2
 CAMERA_NOISE_LEVELS = 2
@@ -24,24 +24,27 @@ def measure_yardsticks(policy: Policy, cases: Sequence[Case], progress: Progress
     rng, cases = np.random.default_rng(0), cases[:MEASURED_CASES]
     pairs = list(zip(cases, [*cases[1:], cases[0]], strict=True))
 
-    def change(what: str, observations: Sequence[Mapping[str, Array | str]]) -> Change:
+    def change(what: str, inputs: Sequence[Mapping[str, Array | str]]) -> Change:
         progress(f"Measuring what {what} does in float32")
-        changed = [
-            replace(case, observation=case.observation | dict(new))
-            for case, new in zip(cases, observations, strict=True)
-        ]
-        report = compare(policy, changed, DEFAULT_TOLERANCE["fp32"])
-        return Change(action_rms_sigma=report.action_rms_sigma, latent_drift=report.latent_drift)
+        moves, drifts = [], []
+        for case, new in zip(cases, inputs, strict=True):
+            found = predict_case(policy, replace(case, observation={**case.observation, **new}))
+            assert case.actions is not None
+            moves.append((found.actions - case.actions) / joint_sigma(policy.spec.action)[0])
+            # π0.5 reads the state as text, so another state may give latents of another length.
+            if found.latents is not None and case.latents is not None and found.latents.shape == case.latents.shape:
+                drifts.append(relative_error(found.latents - case.latents, case.latents))
+        return Change(action_rms_sigma=np.sqrt(np.mean(np.square(moves))), latent_drift=max(drifts, default=None))
 
     noisy = [{name: _noisy(frame, rng) for name, frame in _frames(policy, case).items()} for case in cases]
-    swapped = [_other_frames(_frames(policy, case), _frames(policy, other)) for case, other in pairs]
-    # Latents of another length, as of a longer instruction, have no distance from these.
-    alike = all(_shape(case.latents) == _shape(other.latents) for case, other in pairs)
-    noise, frames, observation = change("camera noise", noisy), change("another scene", swapped), None
-    if len({case.digest for case in cases}) > 1 and len({frozenset(case.observation) for case in cases}) == 1:
-        cases = cases if alike else [replace(case, latents=None) for case in cases]
-        observation = change("another observation", [other.observation for _, other in pairs])
-    return Yardsticks(camera_noise=noise, other_frames=frames, other_observation=observation)
+    frames = [_other_frames(_frames(policy, case), _frames(policy, other)) for case, other in pairs]
+    whole = [_without_instruction(policy, other, case.observation) for case, other in pairs]
+    are_several = len({case.digest for case in cases}) > 1
+    return Yardsticks(
+        camera_noise=change("camera noise", noisy),
+        other_frames=change("another scene", frames),
+        other_observation=change("another observation", whole) if are_several else None,
+    )
 
 
 def blindness_warning(yardsticks: Yardsticks | None) -> str | None:
@@ -76,5 +79,11 @@ def _other_frames(own: dict[str, Array], others: dict[str, Array]) -> dict[str, 
     }
 
 
-def _shape(latents: Array | None) -> tuple[int, ...] | None:
-    return None if latents is None else latents.shape
+def _without_instruction(policy: Policy, case: Case, wanted: Collection[str]) -> dict[str, Array | str]:
+    """Another instruction would give latents of another length."""
+    text = policy.spec.instruction and policy.spec.instruction.name
+    return {
+        name: value
+        for name, value in case.observation.items()
+        if name in wanted and policy.spec.rename.get(name, name) != text
+    }

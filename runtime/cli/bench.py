@@ -27,7 +27,7 @@ _CONTACT_TIMEOUT_S = 2.0
 
 def bench(
     bundle: Annotated[
-        Path | None, typer.Argument(metavar="[BUNDLE]", help="Start a daemon for it. Default: use a running one.")
+        Path | None, typer.Argument(metavar="BUNDLE", help="Start a daemon for it. Default: use a running one.")
     ] = None,
     endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help=f"The running daemon. Default: {DEFAULT_ENDPOINT}.")

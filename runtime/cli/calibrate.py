@@ -92,7 +92,7 @@ def meter(
 @_with_log_flags
 def calibrate(
     bundle: Annotated[
-        Path | None, typer.Argument(metavar="[BUNDLE]", help="The policy to run. Default: the small built-in one.")
+        Path | None, typer.Argument(metavar="BUNDLE", help="The policy to run. Default: the small built-in one.")
     ] = None,
     log: Annotated[Path | None, typer.Option("--meter", metavar="LOG", help="A meter's log of the run.")] = None,
     reference: Annotated[str | None, typer.Option(metavar="DOMAIN", help="Or an on-board sensor, such as VIN.")] = None,

@@ -29,7 +29,7 @@ def evaluate(
     bundles: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[BUNDLE]...",
+            metavar="BUNDLE",
             help="Policies for the simulator, and any encoders that they name. Default: the built-in policy.",
         ),
     ] = None,

@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 def serve(
     bundles: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[[NAME=]BUNDLE]...", help="NAME defaults to the folder's. Default: the built-in models."
-        ),
+        typer.Argument(metavar="[NAME=]BUNDLE", help="NAME defaults to the folder's. Default: the built-in models."),
     ] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings and models.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Check and show the settings, and serve nothing.")] = False,

@@ -170,3 +170,11 @@ def test_a_manifest_with_any_field_spoilt_is_read_or_refused_by_name(source, tmp
         except BundleError as error:
             fates["refused"] += "manifest.json" in str(error)
     assert (fates.total(), fates["read"] > 10, fates["refused"] > 300) == (600, True, True)
+
+
+def test_a_bundle_of_format_version_5_still_gives_its_answers_and_their_cost():
+    """Never regenerate this bundle: users hold ones like it."""
+    model = load(DATA / "bundle_v5")
+    report = model.prove()
+    assert (report.fewer_steps.steps, report.fewer_steps.trained_steps) == (5, 10)
+    assert model.bundle.manifest.yardsticks.camera_noise.latent_drift > 0

@@ -130,6 +130,22 @@ def test_a_product_with_one_huge_token_is_kept_out_of_static_int8(tmp_path):
     assert relative_error(found[0, 1:], x[0, 1:] @ weight) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("precision", "role", "growth"), [("int8", "step", 2.5), ("int8", "camera", 7), ("fp8", "camera", 7)]
+)
+def test_hidden_units_far_larger_than_in_calibration_are_not_clipped(tmp_path, precision, role, growth):
+    rng = np.random.default_rng(4)
+    weight, x = rng.standard_normal((64, 16), np.float32), rng.uniform(3, 4, (1, 50, 64)).astype(np.float32)
+    graph = Graph.new("hidden", portable=True)
+    hidden = graph.op("Gelu", graph.input("x", x.shape))  # From 3 up, a GELU changes its input by under 0.2%.
+    graph.output("y", layers.affine(graph, hidden, weight.T), [1, 50, 16])
+    seen = dict.fromkeys(quantizable_products(graph), statistics_of(x[0]))
+    lower_precision(graph, precision, role, StageStatistics(seen, {}))
+    graph.save(tmp_path / "hidden.onnx")
+    found = EmulatingBackend().load(tmp_path / "hidden.onnx").run({"x": growth * x})["y"]
+    assert relative_error(found, growth * x @ weight) < 0.05
+
+
 @pytest.mark.parametrize("precision", LOWER_PRECISIONS)
 def test_norms_softmax_positions_rotary_and_the_integrator_stay_wide(gpu_bundle, precision):
     bundle = open_bundle(gpu_bundle(precision))

@@ -31,7 +31,10 @@ def test_the_yardsticks_are_what_those_changes_do_to_the_float32_policy(fp32_bun
     policy, rng, cases = load(fp32_bundle).policy, np.random.default_rng(7), [lerobot_case(index=n) for n in (0, 1)]
     moved = {"camera_noise": [], "other_frames": [], "other_observation": []}
     for (own, answers), (other, _) in zip(cases, cases[::-1], strict=True):
-        changes = [("other_frames", {name: other[name] for name in (TOP, WRIST)}), ("other_observation", other)]
+        changes = [
+            ("other_frames", {name: other[name] for name in (TOP, WRIST)}),
+            ("other_observation", other | {"task": own["task"]}),
+        ]
         for _ in range(8):
             noisy = {
                 name: (own[name] + rng.normal(0, 2, own[name].shape)).round().clip(0, 255) for name in (TOP, WRIST)
@@ -49,6 +52,7 @@ def test_a_quantized_bundle_shows_float32s_yardsticks(int8_bundle, fp32_bundle):
     cases = ["--cases", LEROBOT / "default/cases"]
     with_reference = verified(int8_bundle, *cases, "--reference", fp32_bundle)["yardsticks"]
     assert with_reference == verified(fp32_bundle, *cases)["yardsticks"]
+    assert all(figures["latent_drift"] > 0 for figures in with_reference.values())
     text = taktd("verify", int8_bundle).stdout
     assert "camera noise of 2 grey levels" in text and "another observation" in text
 
