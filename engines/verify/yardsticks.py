@@ -1,12 +1,14 @@
 """What ordinary changes of its input do to a float32 policy. An error is small or large only beside those."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import Change, Yardsticks
+from taktd.engines.errors import CaseError
 from taktd.engines.policy.frames import as_frame
 from taktd.engines.policy.pipeline import Policy
 from taktd.engines.progress import Progress
@@ -39,12 +41,11 @@ def measure_yardsticks(policy: Policy, cases: Sequence[Case], progress: Progress
     noisy = [{name: _noisy(frame, rng) for name, frame in _frames(policy, case).items()} for case in cases]
     frames = [_other_frames(_frames(policy, case), _frames(policy, other)) for case, other in pairs]
     whole = [_without_instruction(policy, other, case.observation) for case, other in pairs]
-    are_several = len({case.digest for case in cases}) > 1
-    return Yardsticks(
-        camera_noise=change("camera noise", noisy),
-        other_frames=change("another scene", frames),
-        other_observation=change("another observation", whole) if are_several else None,
-    )
+    noise, scene, observation = change("camera noise", noisy), change("another scene", frames), None
+    if len({case.digest for case in cases}) > 1:
+        with suppress(CaseError):  # One case's instruction and another's state may be too long a prompt together.
+            observation = change("another observation", whole)
+    return Yardsticks(camera_noise=noise, other_frames=scene, other_observation=observation)
 
 
 def blindness_warning(yardsticks: Yardsticks | None) -> str | None:

@@ -116,7 +116,7 @@ def _verify_policy(
         result = verify_bundle(choice.bundle.folder, choice.backend, cases, reference, announce, encoder)
     report, limits = result.report, result.tolerance
     warnings = list(filter(None, [blindness_warning(result.yardsticks)]))
-    if (solver := choice.bundle.policy.solver).trained_steps and (cases or reference):
+    if (solver := choice.bundle.policy.solver).trained_steps and cases:
         warnings.append(
             f"this bundle takes {solver.steps} solver steps. Against answers that were made with "
             f"{solver.trained_steps}, the error includes the cost of that."

@@ -29,7 +29,7 @@ def make_gpu_bundle(folder, precision, name):
     source = copy_checkpoint(name, folder / "checkpoint")
     tolerance = UNJUDGED if precision in ("int4", "nvfp4") else None
     hints = Hints(optional_cameras=[TOP] if name == "image_markers" else ())
-    options = ConvertOptions(precision, cases=source / "cases", tolerance=tolerance, hints=hints)
+    options = ConvertOptions(precision, cases=source / "cases", tolerance=tolerance, hints=hints, times_kernels=False)
     return convert(str(source), folder / "bundle", options)[0].folder
 
 

@@ -24,7 +24,9 @@ FLOAT = TensorProto.FLOAT
 
 
 def converted(source, destination, precision="fp32", **options):
-    return convert(str(source), destination, ConvertOptions(precision, replace=True, **options))[0].folder
+    return convert(str(source), destination, ConvertOptions(precision, replace=True, times_kernels=False, **options))[
+        0
+    ].folder
 
 
 def make_model_bundle(folder, name, precision):

@@ -69,7 +69,7 @@ def test_a_gpu_whose_driver_is_broken_is_not_taken_for_no_gpu(gpu, gpu_bundle, m
         ("tensorrt", {"tensorrt": "12.0.0"}, None, "needs 10.3 to 11"),
         ("tensorrt", {"cuda": 12060, "faults": {"runtime": ("any", 0, 1)}}, None, "error: 35.*tensorrt-cu12"),
         ("cuda", {"providers": "cpu"}, None, "has no CUDA provider.*onnxruntime-gpu"),
-        ("cuda", {"providers": "broken"}, None, r"gave CPUExecutionProvider.*\.\[cuda\]"),
+        ("cuda", {"providers": "broken"}, None, r"gave CPUExecutionProvider.*taktd\[cuda\]"),
         ("cuda", {"faults": {"trial": ("any", 0, 1)}}, None, "NoKernelImage"),
     ],
 )
