@@ -104,7 +104,7 @@ class _ProbedSession:
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self._session.run(tensors)
         self.runs += 1
-        for name in outputs.keys() - self.outputs.keys():
+        for name in sorted(outputs.keys() - self.outputs.keys()):  # In a fixed order, for the same random draws.
             figure, value = name.partition(":")[0], outputs.pop(name)
             if figure in ("samples", "extremes"):
                 self._keep_tokens(name, figure, value)

@@ -1,6 +1,9 @@
 """INT8: real integer kernels, no saturation, and accuracy on cases that calibration has not seen."""
 
+import os
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -185,3 +188,29 @@ def test_a_bundle_over_its_tolerance_is_not_written(checkpoint, tmp_path):
     with pytest.raises(CheckpointError, match=r"not accurate enough.*latent drift"):
         convert(str(checkpoint), tmp_path / "bundle", ConvertOptions("int8", tolerance=strict))
     assert list(tmp_path.iterdir()) == [checkpoint]
+
+
+PRINT_SAMPLES = """
+import pathlib, sys, numpy as np
+from taktd.engines.bundle.manifest import Stage
+from taktd.engines.quantize.calibration import calibrate
+
+def run(sessions):
+    for x in np.random.default_rng(0).standard_normal((40, 1, 8, 4), np.float32):
+        sessions[0][1].run({"x": x})
+
+seen = calibrate([Stage(name="chain", role="step", file="chain.onnx")], pathlib.Path(sys.argv[1]), run)["chain"]
+print([product.samples.tolist() for product in seen.products.values()])
+"""
+
+
+def test_calibration_keeps_the_same_tokens_in_every_process(tmp_path):
+    graph = Graph.new("chain")
+    x = graph.input("x", [1, 8, 4])
+    for _ in range(6):
+        x = layers.affine(graph, x, np.eye(4, dtype=np.float32))
+    graph.output("y", x, [1, 8, 4])
+    graph.save(tmp_path / "chain.onnx")
+    command = [sys.executable, "-c", PRINT_SAMPLES, tmp_path]
+    printed = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "123"}
+    assert len(printed) == 1
