@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.robots import Command, Controller
 from taktd.robots.control.modes import DEFAULT_MODE
 from taktd.robots.control.record import Spread

@@ -20,10 +20,10 @@ from taktd.engines.background.compare import default_limits
 from taktd.engines.builtin import SIM_WORLD
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import CheckpointError
-from taktd.engines.imported.bundle import import_model
 from taktd.engines.model import BackgroundModel
 from taktd.engines.stepping import finish
 from taktd.engines.verify.run import verify_bundle

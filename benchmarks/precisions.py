@@ -14,10 +14,10 @@ from typing import get_args
 
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.bundle.manifest import Precision
-from taktd.engines.compiler.report import compile_bundle
-from taktd.engines.compiler.rtx import Compiler
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.compiler.report import compile_bundle
+from taktd.engines.convert.compiler.rtx import Compiler
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import CheckpointError
 from taktd.engines.verify.run import verify_bundle
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.verify.cases import case_files, read_arrays
 from taktd.robots import Client, Prompt
 from taktd.runtime.launch import launch_daemon

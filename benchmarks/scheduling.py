@@ -22,8 +22,8 @@ from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.robots import Client, Controller, TaktdError
 from taktd.robots.observations import made_up_observation
 from taktd.runtime import cli
-from taktd.runtime.execution import worker
-from taktd.runtime.execution.schedule import Schedule
+from taktd.runtime.scheduling import worker
+from taktd.runtime.scheduling.schedule import Schedule
 
 _CLIENTS_OF_EACH_KIND = 2
 _IMAGINED = (8, 32, 4)

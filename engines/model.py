@@ -11,12 +11,12 @@ from taktd.engines.bundle.manifest import Tolerance, Variant
 from taktd.engines.bundle.pairing import encoder_for
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, CaseError, VerificationError
-from taktd.engines.policy.pipeline import Policy
+from taktd.engines.kinds.policy.pipeline import Policy
+from taktd.engines.kinds.segmentation.segmenter import Segmenter
+from taktd.engines.kinds.world.model import WorldModel
 from taktd.engines.progress import Progress, quiet
-from taktd.engines.segmentation.segmenter import Segmenter
 from taktd.engines.verify.cases import Case, read_case
 from taktd.engines.verify.compare import DEFAULT_TOLERANCE, Report, compare
-from taktd.engines.world.model import WorldModel
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Model:
         calibration = self.variant.calibration
         return compare(self.policy, cases, self.tolerance, calibration.case_digests if calibration else ())
 
-    def prove(self) -> Report:
+    def self_test(self) -> Report:
         """Replay the stored cases, which also warms the model up. Raises unless they pass."""
         refusal = _refusal(self.bundle) + (f" with the encoder of {self.encoder.folder}" if self.encoder else "")
         try:
@@ -98,7 +98,7 @@ class BackgroundModel:
         assert isinstance(limits, dict)
         return background.compare(self.engine, cases, limits, calibration.case_digests if calibration else ())
 
-    def prove(self) -> background.Findings:
+    def self_test(self) -> background.Findings:
         """Replay the stored cases, which also shows how long each stage takes. Raises unless they pass."""
         try:
             findings = self.verify(read_sample(self.engine.spec, path) for path in self.bundle.case_files)

@@ -55,7 +55,7 @@ class StepTimes:
         }
         return max(((step.name, seconds) for step, seconds in times_s.items()), key=lambda pair: pair[1], default=None)
 
-    def hope_for_the_best(self) -> None:
+    def reset_to_fastest(self) -> None:
         """A step that was slow on a busy machine would never be tried again, and so never be found fast."""
         for step, best_s in list(self._best_s.items()):
             self._recent_s[step] = deque([best_s], _REMEMBERED_RUNS)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from taktd.engines.imported.bundle import import_model
+from taktd.engines.convert.imported.bundle import import_model
 from taktd.robots import Joint, Limits
 
 CAMERA, STATE = "observation.images.top", "observation.state"

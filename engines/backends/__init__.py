@@ -1,7 +1,7 @@
 """Backends run graphs. One that is asked for by name is never swapped for another."""
 
 from taktd.engines.backends.base import Backend
-from taktd.engines.backends.gpu.driver import probe_gpu
+from taktd.engines.backends.cuda.driver import probe_gpu
 from taktd.engines.errors import BackendError
 
 PLAN_BACKENDS = ("tensorrt", "tensorrt-rtx")
@@ -27,13 +27,13 @@ def select_backend(
         raise BackendError(f"expected the backend cpu, cuda, tensorrt or tensorrt-rtx, got {name!r}")
     gpu = probe_gpu(gpu_index)
     if name == "cuda":
-        from taktd.engines.backends.gpu.ort_backend import CudaBackend
+        from taktd.engines.backends.cuda.ort_backend import CudaBackend
 
         return CudaBackend(gpu, cuda_graphs)
     if name == "tensorrt-rtx":
-        from taktd.engines.backends.gpu.rtx_backend import RtxBackend
+        from taktd.engines.backends.tensorrt.rtx import RtxBackend
 
         return RtxBackend(gpu, cuda_graphs, must_keep_plans=must_keep_plans)
-    from taktd.engines.backends.gpu.trt_backend import TensorRtBackend
+    from taktd.engines.backends.tensorrt.trt import TensorRtBackend
 
     return TensorRtBackend(gpu, cuda_graphs, must_keep_plans=must_keep_plans)

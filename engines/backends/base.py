@@ -6,9 +6,9 @@ from pathlib import Path
 
 from taktd.engines.background.network import Network
 from taktd.engines.bundle.manifest import Stage, Variant
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
-from taktd.engines.policy.runner import Runner
+from taktd.engines.kinds.policy.runner import Runner
+from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.progress import Progress
 
 

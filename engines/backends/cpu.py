@@ -13,10 +13,10 @@ from taktd.engines.arrays import Array, Shape
 from taktd.engines.backends.base import Backend
 from taktd.engines.background.network import HostNetwork
 from taktd.engines.bundle.manifest import EMULATION, Stage
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, InferenceError
-from taktd.engines.policy.host import HostRunner
+from taktd.engines.kinds.policy.host import HostRunner
+from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.progress import Progress
 
 # ONNX Runtime's errors reach the user as exceptions; its log would only repeat them.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from taktd.engines.backends import GPU_BACKENDS, PLAN_BACKENDS, select_backend
 from taktd.engines.backends.base import Backend
-from taktd.engines.backends.gpu.driver import probe_gpu, seems_to_have_a_gpu
+from taktd.engines.backends.cuda.driver import probe_gpu, seems_to_have_a_gpu
 from taktd.engines.bundle.manifest import EMULATION
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import (
@@ -33,7 +33,7 @@ _FAULTS_OF_THE_MACHINE = (CacheError, DeviceLostError, FormatError, OutOfMemoryE
 
 
 @dataclass(frozen=True)
-class Wishes:
+class BackendOptions:
     backend: str = "auto"
     threads: int | None = None
     emulate: bool = False
@@ -74,11 +74,13 @@ class Placement:
     Each bundle has a backend of its own, so that it can be unloaded alone.
     """
 
-    def __init__(self, bundles: Sequence[Bundle], wishes: Wishes, devices: Sequence[str | None] | None = None) -> None:
+    def __init__(
+        self, bundles: Sequence[Bundle], options: BackendOptions, devices: Sequence[str | None] | None = None
+    ) -> None:
         """`devices` has "cpu", "gpu0", "gpu1"… or None for each bundle."""
-        if wishes.emulate and wishes.backend in GPU_BACKENDS:
-            raise BackendError(f"--emulate runs on the CPU. Leave out either that or --backend {wishes.backend}.")
-        self._wishes = wishes
+        if options.emulate and options.backend in GPU_BACKENDS:
+            raise BackendError(f"--emulate runs on the CPU. Leave out either that or --backend {options.backend}.")
+        self._options = options
         self._unusable: dict[tuple[str, int], BackendError] = {}
         self._devices = devices or [None] * len(bundles)
         self.choices = [self._choose(*pair) for pair in zip(bundles, self._devices, strict=True)]
@@ -100,7 +102,7 @@ class Placement:
         with closing(choice.backend):
             first = next(index for index, other in enumerate(self.choices) if other.backend.device_id == device_id)
             if device_id != "cpu" and self.choices[first] is choice:
-                from taktd.engines.backends.gpu.memory import check_memory
+                from taktd.engines.backends.cuda.memory import check_memory
 
                 # A Jetson's GPU shares its memory with the CPU's models.
                 near = (other for other in self.choices[first:] if other.backend.device_id in (device_id, "cpu"))
@@ -114,7 +116,7 @@ class Placement:
     def instead_of(self, choice: Choice, error: EngineError) -> Choice:
         """The next choice, after that one has failed to load. Raises unless `auto` has another that may do better."""
         is_its_fault = isinstance(error, _FAULTS_OF_A_BACKEND) and not isinstance(error, _FAULTS_OF_THE_MACHINE)
-        if self._wishes.backend != "auto" or choice.backend.name not in GPU_BACKENDS or not is_its_fault:
+        if self._options.backend != "auto" or choice.backend.name not in GPU_BACKENDS or not is_its_fault:
             raise error
         place = next(index for index, other in enumerate(self.choices) if other is choice)
         failures = choice.failures | {choice.backend.name: str(error).rstrip(".")}
@@ -133,10 +135,10 @@ class Placement:
                 choice = self.instead_of(choice, error)
 
     def _choose(self, bundle: Bundle, device: str | None) -> Choice:
-        name, index = self._wishes.backend, _gpu_index(device)
-        if index is not None and (name == "cpu" or self._wishes.emulate):
+        name, index = self._options.backend, _gpu_index(device)
+        if index is not None and (name == "cpu" or self._options.emulate):
             raise BackendError(f"{bundle.folder} is assigned to {device}, which --backend cpu and --emulate rule out.")
-        if "cpu" in (name, device) or self._wishes.emulate:
+        if "cpu" in (name, device) or self._options.emulate:
             return Choice(bundle, self._cpu_for(bundle), "asked for")
         if name == "auto":
             return self._best_for(bundle, index, {})
@@ -147,7 +149,7 @@ class Placement:
 
     def _best_for(self, bundle: Bundle, assigned: int | None, failures: dict[str, str]) -> Choice:
         """A GPU that lacks the bundle's format is an error, and no reason to go on to the next backend."""
-        if needs_plans := self._wishes.must_keep_plans:
+        if needs_plans := self._options.must_keep_plans:
             bundle.variant_for("tensorrt")  # Its refusal says how to get one.
         try:
             probe_gpu(assigned or 0)
@@ -184,22 +186,22 @@ class Placement:
         )
 
     def _cpu_for(self, bundle: Bundle) -> Backend:
-        emulates = self._wishes.emulate or (bundle.has_variant_for(EMULATION) and not bundle.has_variant_for("cpu"))
+        emulates = self._options.emulate or (bundle.has_variant_for(EMULATION) and not bundle.has_variant_for("cpu"))
         if emulates:
             from taktd.engines.backends.emulation import EmulatingBackend
 
-            backend: Backend = EmulatingBackend(self._wishes.threads)
+            backend: Backend = EmulatingBackend(self._options.threads)
         else:
-            backend = select_backend("cpu", self._wishes.threads)
+            backend = select_backend("cpu", self._options.threads)
         backend.variant_of(bundle)
         return backend
 
     def _open(self, name: str, index: int) -> Backend | BackendError:
-        wishes = self._wishes
+        options = self._options
         if (name, index) not in self._unusable:
             try:
                 return select_backend(
-                    name, cuda_graphs=wishes.cuda_graphs, must_keep_plans=wishes.must_keep_plans, gpu_index=index
+                    name, cuda_graphs=options.cuda_graphs, must_keep_plans=options.must_keep_plans, gpu_index=index
                 )
             except BackendError as error:
                 self._unusable[name, index] = error

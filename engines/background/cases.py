@@ -9,11 +9,11 @@ from PIL import Image, ImageOps
 
 from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.bundle.background_spec import BackgroundSpec, SegmentationSpec, Vector, WorldSpec
-from taktd.engines.bundle.policy_spec import ImageSize
 from taktd.engines.errors import CaseError
-from taktd.engines.recording.reader import OnMadeUp, Recorded
-from taktd.engines.segmentation.segmenter import FRAME
+from taktd.engines.kinds.policy.spec import ImageSize
+from taktd.engines.kinds.segmentation.segmenter import FRAME
 from taktd.engines.verify.cases import CaseSource, case_sources, digest_of, read_arrays
+from taktd.engines.verify.recording.reader import OnMadeUp, Recorded
 from taktd.engines.verify.synthetic import tabletop
 
 ANSWERS = ("masks", "scores", "latents", "future", "rewards", "values", "pixels")

@@ -2,10 +2,10 @@
 
 from taktd.engines.background.network import Network
 from taktd.engines.bundle.background_spec import BackgroundSpec, WorldSpec
-from taktd.engines.segmentation.promptable import PromptableSegmenter
-from taktd.engines.segmentation.segmenter import Segmenter
-from taktd.engines.segmentation.semantic import SemanticSegmenter
-from taktd.engines.world.model import WorldModel
+from taktd.engines.kinds.segmentation.promptable import PromptableSegmenter
+from taktd.engines.kinds.segmentation.segmenter import Segmenter
+from taktd.engines.kinds.segmentation.semantic import SemanticSegmenter
+from taktd.engines.kinds.world.model import WorldModel
 
 
 def engine_for(spec: BackgroundSpec, network: Network) -> Segmenter | WorldModel:

@@ -6,9 +6,9 @@ from typing import Protocol
 from taktd.engines.arrays import Array, Shape
 from taktd.engines.bundle.manifest import Role, Stage
 from taktd.engines.errors import BundleError
-from taktd.engines.policy.host import Session
-from taktd.engines.policy.runner import Signature
-from taktd.engines.policy.wiring import connect
+from taktd.engines.kinds.policy.host import Session
+from taktd.engines.kinds.policy.runner import Signature
+from taktd.engines.kinds.policy.wiring import connect
 from taktd.engines.stepping import Step, Steps
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.bundle.background_spec import Picture
 from taktd.engines.errors import InputError
-from taktd.engines.policy.tensors import bilinear_sources
+from taktd.engines.kinds.policy.tensors import bilinear_sources
 
 _BAND_PIXELS = 2**17
 

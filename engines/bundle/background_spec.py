@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from taktd.engines.bundle.policy_spec import ActionSpace, ImageSize, Statistics
 from taktd.engines.bundle.schema import Section
+from taktd.engines.kinds.policy.spec import ActionSpace, ImageSize, Statistics
 
 Resize = Literal["exact", "stretch", "stretch_antialiased"]
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from taktd.engines.bundle.background_spec import Picture, SegmentationSpec, Vector, WorldSpec
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.store import Bundle
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Annotated, Final, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from taktd.engines.bundle.background_spec import SegmentationSpec, WorldSpec
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.schema import RelativePath, Section
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 FORMAT_VERSION: Final = 5
 EMULATION = "emulation"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from taktd.engines.bundle.checksum import record_file as record_file
 from taktd.engines.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, Variant
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.bundle.scratch import remove_abandoned, scratch_folder
 from taktd.engines.documents import parse, read_json
 from taktd.engines.errors import BundleError, listing
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 MANIFEST_NAME = "manifest.json"
 _SET_ASIDE = "-previous"

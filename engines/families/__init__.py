@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.checkpoint.source import Source
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families import act, diffusion, keypoint_flow, pi, sam2, smolvla, tdmpc, wan_vae
-from taktd.engines.families.recipe import BackgroundRecipe, Recipe
+from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.recipe import Recipe
 
 FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {
     "act": act.read,
@@ -16,7 +16,7 @@ FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {
     "smolvla": smolvla.read,
     "keypoint_flow": keypoint_flow.read,
 }
-BackgroundReader = Callable[[Source, Hints], BackgroundRecipe]
+BackgroundReader = Callable[[Source, Hints], Recipe]
 BACKGROUND_FAMILIES: dict[str, BackgroundReader] = {
     "sam2": sam2.read,
     "sam2_video": sam2.read,

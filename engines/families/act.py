@@ -8,19 +8,19 @@ import numpy as np
 from pydantic import PositiveInt, field_validator
 
 from taktd.engines.arrays import Floats
-from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, Solver
-from taktd.engines.checkpoint.config import NoEffect, NormalizationMode, OnlyCamerasAndState
-from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import processors_without_text
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.tensors import Tensors
-from taktd.engines.checkpoint.weights import read_weights
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.recipe import Recipe, StageRecipe
-from taktd.engines.graph import layers, resnet
+from taktd.engines.families.blocks import layers, resnet
+from taktd.engines.families.blocks.image import camera_frames
+from taktd.engines.families.checkpoint.config import NoEffect, NormalizationMode, OnlyCamerasAndState
+from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.checkpoint.processors import processors_without_text
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.weights import read_weights
+from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value
-from taktd.engines.graph.image import camera_frames
+from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec, Solver
 
 _NORM_EPS = 1e-5
 _ENSEMBLE_DECAY = 0.01
@@ -81,7 +81,7 @@ def read(source: Source, hints: Hints) -> Recipe:
         StageRecipe("encoder", "encode", model.encoder_graph),
         StageRecipe("decoder", "step", model.decoder_graph),
     ]
-    return Recipe("act", spec, {}, stages, tensors, interface.notes)
+    return policy_recipe("act", spec, {}, stages, tensors, interface.notes)
 
 
 @dataclass(frozen=True)

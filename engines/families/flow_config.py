@@ -2,8 +2,8 @@
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from taktd.engines.checkpoint.config import Feature, NoEffect, PolicyConfig
-from taktd.engines.checkpoint.interface import EMPTY_CAMERA_PREFIX
+from taktd.engines.families.checkpoint.config import Feature, NoEffect, PolicyConfig
+from taktd.engines.families.checkpoint.interface import EMPTY_CAMERA_PREFIX
 
 
 class FlowConfig(PolicyConfig):

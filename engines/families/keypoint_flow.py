@@ -6,20 +6,20 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import PositiveFloat, PositiveInt
 
-from taktd.engines.bundle.policy_spec import Images, Instruction, PolicySpec, Solver
-from taktd.engines.checkpoint.config import PolicyConfig, Strict
-from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import Processors, TokenizerStep, embedded_normalizers
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.statistics import EMBEDDED_PATTERN
-from taktd.engines.checkpoint.tensors import Tensors
-from taktd.engines.checkpoint.weights import read_weights
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.recipe import Recipe, StageRecipe
-from taktd.engines.graph import instruction, layers
+from taktd.engines.families.blocks import instruction, layers
+from taktd.engines.families.blocks.image import resize_graph
+from taktd.engines.families.checkpoint.config import PolicyConfig, Strict
+from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.checkpoint.processors import Processors, TokenizerStep, embedded_normalizers
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.statistics import EMBEDDED_PATTERN
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.weights import read_weights
+from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.image import resize_graph
+from taktd.engines.kinds.policy.spec import Images, Instruction, PolicySpec, Solver
 
 _NORM_EPS = 1e-5
 
@@ -74,7 +74,9 @@ def read(source: Source, hints: Hints) -> Recipe:
         StageRecipe("context", "encode", partial(_context_graph, tensors, config.sizes, spec)),
         StageRecipe("step", "step", partial(_step_graph, tensors, config.sizes, spec)),
     ]
-    return Recipe("keypoint_flow", spec, source.json("tokenizer.json"), stages, tensors, interface.notes, "pytorch")
+    return policy_recipe(
+        "keypoint_flow", spec, source.json("tokenizer.json"), stages, tensors, interface.notes, "pytorch"
+    )
 
 
 def _vision_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from taktd.engines.bundle.background_spec import BackgroundSpec
+from taktd.engines.bundle.checksum import record_file
 from taktd.engines.bundle.manifest import AnswerSource, Precision, Rate, Role
-from taktd.engines.bundle.policy_spec import PolicySpec
-from taktd.engines.bundle.store import record_file
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.graph.builder import Graph
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 
 @dataclass(frozen=True)
@@ -26,25 +26,32 @@ class StageRecipe:
 
 @dataclass(frozen=True)
 class Recipe:
-    family: str
-    spec: PolicySpec
-    tokenizer: dict[str, Any]
-    stages: list[StageRecipe]
-    tensors: Tensors
-    notes: list[str]
-    answers_from: AnswerSource = "lerobot"
-    """What wrote the answers in the cases that come with such a checkpoint."""
+    """A model of any kind as its source describes it, before any graph is built."""
 
-
-@dataclass(frozen=True)
-class BackgroundRecipe:
     family: str
-    spec: BackgroundSpec
+    spec: PolicySpec | BackgroundSpec
     stages: list[StageRecipe]
     tensors: Tensors | None
     """None for a user's own graphs, which are the same for every device."""
     notes: list[str] = field(default_factory=list)
+    documents: dict[str, Any] = field(default_factory=dict)
+    """The JSON files that the spec names, such as a tokenizer."""
+    answers_from: AnswerSource = "given"
+    """What wrote the answers in the cases that come with such a source."""
     precision: Precision = "fp32"
+
+
+def policy_recipe(
+    family: str,
+    spec: PolicySpec,
+    tokenizer: dict[str, Any],
+    stages: list[StageRecipe],
+    tensors: Tensors,
+    notes: list[str],
+    answers_from: AnswerSource = "lerobot",
+) -> Recipe:
+    documents = {spec.instruction.tokenizer: tokenizer} if spec.instruction else {}
+    return Recipe(family, spec, stages, tensors, notes, documents, answers_from)
 
 
 def vision_stage(spec: PolicySpec, build: Callable[[int, bool], Graph]) -> StageRecipe:

@@ -8,25 +8,25 @@ import numpy as np
 from pydantic import PositiveInt, create_model, field_validator
 
 from taktd.engines.bundle.background_spec import Dynamics, Latent, Vector, WorldCamera, WorldSpec
-from taktd.engines.bundle.policy_spec import Action, ImageSize
-from taktd.engines.checkpoint.config import ACTION, STATE, Feature, NoEffect, PolicyConfig
-from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import (
+from taktd.engines.documents import parse
+from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.blocks.image import normalized_frame, normalized_vector
+from taktd.engines.families.checkpoint.config import ACTION, STATE, Feature, NoEffect, PolicyConfig
+from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.checkpoint.processors import (
     NO_TOKENIZER,
     PREPROCESSOR,
     Processors,
     embedded_normalizers,
     read_processors,
 )
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.statistics import EMBEDDED_PATTERN, Normalizer
-from taktd.engines.checkpoint.tensors import Tensors
-from taktd.engines.documents import parse
-from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families.recipe import BackgroundRecipe, StageRecipe, latent_space_of
-from taktd.engines.graph import layers
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.statistics import EMBEDDED_PATTERN, Normalizer
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.recipe import Recipe, StageRecipe, latent_space_of
 from taktd.engines.graph.builder import Graph, Value
-from taktd.engines.graph.image import normalized_frame, normalized_vector
+from taktd.engines.kinds.policy.spec import Action, ImageSize
 
 _BATCH, _NORM_EPS = 32, 1e-5
 _KERNELS = (7, 5, 3, 3)
@@ -57,7 +57,7 @@ class _Config(PolicyConfig):
         return features
 
 
-def read(source: Source, hints: Hints) -> BackgroundRecipe:
+def read(source: Source, hints: Hints) -> Recipe:
     hints.refuse_all_but("TD-MPC", "dataset", "fps", "joints", "action_space", "rename", "statistics", "unnormalized")
     fields = dict.fromkeys(_OF_PLANNING_AND_TRAINING, (NoEffect, None))
     schema: type[_Config] = create_model("Config", __base__=_Config, **fields)  # type: ignore[call-overload]
@@ -99,7 +99,7 @@ def read(source: Source, hints: Hints) -> BackgroundRecipe:
         ),
         StageRecipe("dynamics", "dynamics", partial(_dynamics_graph, tensors / "model", config, action)),
     ]
-    return BackgroundRecipe("tdmpc", spec, stages, tensors, interface.notes)
+    return Recipe("tdmpc", spec, stages, tensors, interface.notes)
 
 
 def _vector(name: str, size: int, joints: list[str] | None, normalizer: Normalizer) -> Vector:

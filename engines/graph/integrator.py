@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.graph.builder import Graph, ints
-from taktd.engines.policy.guidance import strength
+from taktd.engines.kinds.policy.guidance import strength
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 
 def integrator_graph(spec: PolicySpec) -> Graph:

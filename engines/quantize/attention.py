@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.arrays import Array
+from taktd.engines.families.blocks.layers import SQUARE_ATTENTION
 from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Value, ints
-from taktd.engines.graph.layers import SQUARE_ATTENTION
 from taktd.engines.graph.tiling import TILE_TOKENS, is_worth_tiling
 from taktd.engines.quantize.conditioning import TINY
 from taktd.engines.quantize.int8 import UNPAIRED_LEVEL

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Stage
+from taktd.engines.families.blocks.layers import QUANTIZABLE
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.layers import QUANTIZABLE
-from taktd.engines.policy.host import Session
+from taktd.engines.kinds.policy.host import Session
 from taktd.engines.quantize.half import values_at_risk
 
 _SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.bundle.manifest import Precision, Role
+from taktd.engines.families.blocks.portable import REORDERS_CHANNELS
 from taktd.engines.graph.builder import TENSORRT_DOMAIN, Graph, Value, constant_array, ints, is_constant, only_consumer
 from taktd.engines.graph.inference import FP4_DYNAMIC_QUANTIZE
-from taktd.engines.graph.portable import REORDERS_CHANNELS
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import ChannelStatistics, StageStatistics, quantizable_products
 from taktd.engines.quantize.conditioning import TINY, Conditioning, best_for_eight_bits, smoothing_for

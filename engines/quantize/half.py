@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from taktd.engines.families.blocks.cache import CACHED
+from taktd.engines.families.blocks.layers import QUANTIZABLE
+from taktd.engines.families.blocks.portable import HALVABLE
 from taktd.engines.graph.builder import FLOAT32_ONLY, Graph, Value, constant_array, is_constant, reroute
-from taktd.engines.graph.cache import CACHED
 from taktd.engines.graph.inference import infer_types
-from taktd.engines.graph.layers import QUANTIZABLE
-from taktd.engines.graph.portable import HALVABLE
 from taktd.engines.quantize.qdq import narrowed
 
 # float16 ends at 65,504, and the robot will see larger values than calibration did.

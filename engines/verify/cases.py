@@ -12,11 +12,11 @@ import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import AnswerSource, StoredCase
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError
-from taktd.engines.policy.guidance import Prefix
-from taktd.engines.recording.fitting import fitted_to
-from taktd.engines.recording.reader import (
+from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.kinds.policy.spec import PolicySpec
+from taktd.engines.verify.recording.fitting import fitted_to
+from taktd.engines.verify.recording.reader import (
     OnMadeUp,
     Recorded,
     made_up_note,

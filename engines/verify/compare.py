@@ -7,10 +7,10 @@ import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import Precision, Tolerance
-from taktd.engines.bundle.policy_spec import Action
 from taktd.engines.errors import CaseError, DeviceError, InferenceError, InputError
-from taktd.engines.policy.noise import draw_noise
-from taktd.engines.policy.pipeline import Policy, Prediction
+from taktd.engines.kinds.policy.noise import draw_noise
+from taktd.engines.kinds.policy.pipeline import Policy, Prediction
+from taktd.engines.kinds.policy.spec import Action
 from taktd.engines.verify.cases import Case
 
 DEFAULT_TOLERANCE: dict[Precision, Tolerance] = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from taktd.engines.kinds.policy.noise import draw_noise
 from taktd.engines.model import Model
-from taktd.engines.policy.noise import draw_noise
-from taktd.engines.recording.fitting import fitted_to
-from taktd.engines.recording.reader import Recorded
 from taktd.engines.verify.cases import Case
 from taktd.engines.verify.compare import JointError, joint_errors, joint_sigma, predict_case
+from taktd.engines.verify.recording.fitting import fitted_to
+from taktd.engines.verify.recording.reader import Recorded
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from taktd.engines.bundle.store import Bundle, open_bundle
 from taktd.engines.errors import BundleError, listing
 from taktd.engines.model import BackgroundModel, Model
 from taktd.engines.progress import Progress, announced, quiet
-from taktd.engines.recording.reader import Recorded
 from taktd.engines.verify.cases import Case, case_sources, read_case_for, recorded_case, with_true_answers
 from taktd.engines.verify.compare import Report, answered_by, completed_by
+from taktd.engines.verify.recording.reader import Recorded
 from taktd.engines.verify.yardsticks import MEASURED_CASES, measure_yardsticks
 
 Result = TypeVar("Result", Report, background.Findings)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from taktd.engines.bundle.manifest import Calibration
-from taktd.engines.bundle.policy_spec import PolicySpec
 from taktd.engines.errors import CaseError, InputError
-from taktd.engines.policy.instruction import InstructionEncoder
-from taktd.engines.policy.joints import normalize_state
-from taktd.engines.policy.noise import checked_noise
-from taktd.engines.policy.observation import check_observation
+from taktd.engines.kinds.policy.instruction import InstructionEncoder
+from taktd.engines.kinds.policy.joints import normalize_state
+from taktd.engines.kinds.policy.noise import checked_noise
+from taktd.engines.kinds.policy.observation import check_observation
+from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.verify.cases import Case, CaseSource, case_sources, noting_made_up, read_case_for
 from taktd.engines.verify.synthetic import synthetic_cases
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from taktd.engines.arrays import Array, Floats, Frame
-from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, State
-from taktd.engines.policy.instruction import InstructionEncoder
-from taktd.engines.policy.joints import normalize_state
-from taktd.engines.policy.noise import draw_noise
+from taktd.engines.kinds.policy.instruction import InstructionEncoder
+from taktd.engines.kinds.policy.joints import normalize_state
+from taktd.engines.kinds.policy.noise import draw_noise
+from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec, State
 from taktd.engines.verify.cases import Case
 
 _COMMON_CAMERA = ImageSize(height=480, width=640)

@@ -9,8 +9,8 @@ import numpy as np
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import Change, Yardsticks
 from taktd.engines.errors import CaseError
-from taktd.engines.policy.frames import as_frame
-from taktd.engines.policy.pipeline import Policy
+from taktd.engines.kinds.policy.frames import as_frame
+from taktd.engines.kinds.policy.pipeline import Policy
 from taktd.engines.progress import Progress
 from taktd.engines.verify.cases import Case
 from taktd.engines.verify.compare import joint_sigma, predict_case, relative_error

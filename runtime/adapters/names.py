@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from taktd.engines.arrays import Array
-from taktd.engines.checkpoint.config import IMAGE_PREFIX
 from taktd.engines.errors import listing
+from taktd.engines.families.checkpoint.config import IMAGE_PREFIX
 from taktd.robots.control.limits import bare_name
 from taktd.robots.errors import failure
 from taktd.robots.wire import Value, shown

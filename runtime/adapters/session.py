@@ -16,7 +16,7 @@ from taktd.robots.status import MAX_NAME_CHARS, RobotStatus
 from taktd.robots.wire import Jpeg, Message
 from taktd.runtime.adapters.names import Names, Sensed
 from taktd.runtime.config.listeners import ListenerSettings
-from taktd.runtime.execution.requests import Predict, Request
+from taktd.runtime.scheduling.requests import Predict, Request
 from taktd.runtime.serving.service import Service
 
 _log = logging.getLogger("taktd")

@@ -42,8 +42,8 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Build and verify TensorRT engines for this GPU now, so that the daemon need not at its first start."""
-    from taktd.engines.backends.gpu.plan_cache import cache_folder
-    from taktd.engines.backends.placement import Placement, Wishes
+    from taktd.engines.backends.placement import BackendOptions, Placement
+    from taktd.engines.backends.tensorrt.plan_cache import cache_folder
     from taktd.engines.bundle.store import open_bundle
 
     if target and backend == BuilderName.tensorrt:
@@ -55,7 +55,9 @@ def build(
         report_on(opened, target.value, as_json)
         return
     for bundle in opened:  # One at a time: they may never be served together.
-        result, errors = Placement([bundle], Wishes(backend.value, must_keep_plans=True)).run(partial(_build, opened))
+        result, errors = Placement([bundle], BackendOptions(backend.value, must_keep_plans=True)).run(
+            partial(_build, opened)
+        )
         results.append(result)
         if not as_json:
             _print_result(result, errors)
@@ -67,7 +69,7 @@ def build(
 
 def _build(others: "Sequence[Bundle]", choice: "Choice") -> tuple[dict[str, Any], str]:
     """What was built, and a sentence on its errors."""
-    from taktd.engines.backends.gpu.trt_common import PlanBackend
+    from taktd.engines.backends.tensorrt.backend import PlanBackend
     from taktd.engines.model import load_model
 
     bundle, backend = choice.bundle, choice.backend
@@ -75,7 +77,7 @@ def _build(others: "Sequence[Bundle]", choice: "Choice") -> tuple[dict[str, Any]
     with progress() as announce:
         model = load_model(bundle, backend, announce, others)
         announce("Verifying")
-        report = model.prove()
+        report = model.self_test()
     result = {
         "bundle": str(bundle.folder),
         **choice.summary,

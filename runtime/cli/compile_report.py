@@ -9,13 +9,13 @@ from taktd.runtime.cli.output import megabytes, print_json, print_line, print_ta
 
 if TYPE_CHECKING:
     from taktd.engines.bundle.store import Bundle
-    from taktd.engines.compiler.report import Cost
-    from taktd.engines.compiler.rtx import Architecture
+    from taktd.engines.convert.compiler.report import Cost
+    from taktd.engines.convert.compiler.rtx import Architecture
 
 
 def report_on(bundles: "Sequence[Bundle]", architecture: "Architecture", as_json: bool) -> None:
-    from taktd.engines.compiler.report import compile_bundle
-    from taktd.engines.compiler.rtx import Compiler
+    from taktd.engines.convert.compiler.report import compile_bundle
+    from taktd.engines.convert.compiler.rtx import Compiler
 
     for bundle in bundles:
         bundle.check_files()
@@ -36,8 +36,8 @@ def report_on(bundles: "Sequence[Bundle]", architecture: "Architecture", as_json
 
 def check_after_converting(bundle: "Bundle", has_static_scales: bool) -> None:
     """A refusal is only a warning: the bundle is verified, and other backends may take it."""
-    from taktd.engines.compiler.report import compile_bundle
-    from taktd.engines.compiler.rtx import Compiler, is_installed
+    from taktd.engines.convert.compiler.report import compile_bundle
+    from taktd.engines.convert.compiler.rtx import Compiler, is_installed
     from taktd.engines.errors import BackendError, BundleError
 
     if not bundle.has_variant_for("tensorrt-rtx"):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from taktd.engines.background.compare import Findings
     from taktd.engines.bundle.manifest import Precision as PrecisionName
     from taktd.engines.bundle.manifest import Tolerance
-    from taktd.engines.conversion.options import Target as TargetName
+    from taktd.engines.convert.options import Target as TargetName
     from taktd.engines.verify.compare import Report
 
 
@@ -111,14 +111,14 @@ def convert(
     force: Annotated[bool, typer.Option("--force", help="Replace BUNDLE if it is already a bundle.")] = False,
 ) -> None:
     """Turn a policy, a segmenter or a world model into a verified bundle."""
-    from taktd.engines.checkpoint.interface import Hints
-    from taktd.engines.conversion import convert as conversion
-    from taktd.engines.conversion.options import ConvertOptions, is_manifest
-    from taktd.engines.conversion.still_joints import still_joint_warnings
+    from taktd.engines.convert import convert as conversion
+    from taktd.engines.convert.imported.bundle import import_model
+    from taktd.engines.convert.imported.description import read_description
+    from taktd.engines.convert.imported.model_file import SUFFIXES
+    from taktd.engines.convert.options import ConvertOptions, is_manifest
+    from taktd.engines.convert.still_joints import still_joint_warnings
     from taktd.engines.errors import CheckpointError
-    from taktd.engines.imported.bundle import import_model
-    from taktd.engines.imported.description import read_description
-    from taktd.engines.imported.model_file import SUFFIXES
+    from taktd.engines.families.checkpoint.interface import Hints
     from taktd.engines.verify.yardsticks import blindness_warning
 
     if fps is not None and not 0 < fps < math.inf:

@@ -16,7 +16,7 @@ def draft(
     ] = None,
 ) -> None:
     """Write a manifest to fill in, for an engine or an ONNX file of your own."""
-    from taktd.engines.imported.draft import write_draft
+    from taktd.engines.convert.imported.draft import write_draft
 
     destination = output or model.parent / f"{model.stem}.toml"
     if destination.suffix.lower() != ".toml":

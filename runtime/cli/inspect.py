@@ -11,8 +11,8 @@ from taktd.runtime.cli.verify import name_sources
 def inspect(bundle: BundleArgument, as_json: JsonFlag = False) -> None:
     """Show a bundle's inputs, outputs and size, and the precision that its arithmetic runs in."""
     from taktd.engines.bundle.description import describe
-    from taktd.engines.bundle.policy_spec import PolicySpec
     from taktd.engines.bundle.store import open_bundle
+    from taktd.engines.kinds.policy.spec import PolicySpec
 
     opened = open_bundle(bundle)
     opened.check_files()

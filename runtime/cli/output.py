@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from taktd.engines.progress import Progress, ProgressEvent
 from taktd.runtime.supervision.logs import goes_to_journal
 from taktd.runtime.text import printable, single_line
 
@@ -52,15 +53,15 @@ def megabytes(size_bytes: int | None) -> str:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Yields a function that announces a step: on a spinner in a terminal, else one line each on stderr."""
+def progress() -> Iterator[Progress]:
+    """Yields a channel that shows each step: on a spinner in a terminal, else one line each on stderr."""
     console, started_s = Console(stderr=True), time.monotonic()
 
-    def line(step: str) -> str:
-        return f"[{time.monotonic() - started_s:3.0f} s] {printable(step)}"
+    def line(event: ProgressEvent) -> str:
+        return f"[{time.monotonic() - started_s:3.0f} s] {printable(event.text)}"
 
     if console.is_terminal:
         with console.status("") as status:
-            yield lambda step: status.update(Text(line(step)))
+            yield Progress(lambda event: status.update(Text(line(event))))
     else:
-        yield lambda step: print(line(step), file=sys.stderr, flush=True)
+        yield Progress(lambda event: print(line(event), file=sys.stderr, flush=True))

@@ -31,11 +31,11 @@ def replay(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a flight recording through a policy, and show for each joint how far it is from what the robot was given."""
-    from taktd.engines.backends.placement import Choice, Placement, Wishes
+    from taktd.engines.backends.placement import BackendOptions, Choice, Placement
     from taktd.engines.bundle.store import open_bundle
     from taktd.engines.model import Model
     from taktd.engines.progress import announced
-    from taktd.engines.recording.reader import read_recording
+    from taktd.engines.verify.recording.reader import read_recording
     from taktd.engines.verify.replay import Replay
     from taktd.engines.verify.replay import replay as run
 
@@ -50,7 +50,9 @@ def replay(
             model = Model.load(choice.bundle, choice.backend, announce, [open_bundle(encoder)] if encoder else ())
             return choice, run(model, announced(requests, "Replaying", announce))
 
-        choice, result = Placement([open_bundle(bundle)], Wishes(backend.value, threads, emulate)).run(replay_on)
+        choice, result = Placement([open_bundle(bundle)], BackendOptions(backend.value, threads, emulate)).run(
+            replay_on
+        )
     if as_json:
         left_out = {"damage": damage, "made_up_left_out": sum(made_up)}
         print_json(asdict(result) | choice.summary | {"fingerprint": choice.bundle.fingerprint} | left_out)

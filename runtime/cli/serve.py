@@ -109,7 +109,9 @@ def _check(sources: "Sources") -> None:
     load_profiles(settings.energy_profile, settings.sysfs_root)
     models = settings.models_or_built_in
     bundles = {name: open_bundle(model.bundle) for name, model in models.items()}
-    choices = Placement(list(bundles.values()), settings.wishes, [model.device for model in models.values()]).choices
+    choices = Placement(
+        list(bundles.values()), settings.backend_options, [model.device for model in models.values()]
+    ).choices
     read_tokens(settings, places)
     check_names(settings, places, [describe(bundle) | {"name": name} for name, bundle in bundles.items()])
     if settings.record:

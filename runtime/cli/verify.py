@@ -53,7 +53,7 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a bundle's error on this device. Exits with 1 if it is over the bundle's limits."""
-    from taktd.engines.backends.placement import Placement, Wishes
+    from taktd.engines.backends.placement import BackendOptions, Placement
     from taktd.engines.bundle.store import open_bundle
 
     opened = open_bundle(bundle)
@@ -66,7 +66,7 @@ def verify(
             return _verify_policy(choice, cases, reference, encoder, as_json)
         return _verify_background(choice, cases, reference, policy or [], as_json)
 
-    passed = Placement([opened], Wishes(backend.value, threads, emulate)).run(measure)
+    passed = Placement([opened], BackendOptions(backend.value, threads, emulate)).run(measure)
     raise typer.Exit(0 if passed else 1)
 
 
@@ -169,7 +169,7 @@ def _print_yardsticks(report: "Report", yardsticks: "Yardsticks | None") -> None
 
 
 def print_made_up(left_out: int) -> None:
-    from taktd.engines.recording.reader import made_up_note
+    from taktd.engines.verify.recording.reader import made_up_note
 
     if left_out:
         print_line(made_up_note(left_out))

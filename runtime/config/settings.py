@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from taktd.engines.backends.placement import Wishes
+from taktd.engines.backends.placement import BackendOptions
 from taktd.engines.builtin import SERVED_BY_DEFAULT
 from taktd.engines.bundle.schema import Section
 from taktd.robots.wire import DEFAULT_ENDPOINT
@@ -101,8 +101,8 @@ class Settings(Section):
         return self.models or {folder.name: Assignment(bundle=folder) for folder in SERVED_BY_DEFAULT}
 
     @property
-    def wishes(self) -> Wishes:
-        return Wishes(self.backend, self.threads, self.emulate, self.cuda_graphs)
+    def backend_options(self) -> BackendOptions:
+        return BackendOptions(self.backend, self.threads, self.emulate, self.cuda_graphs)
 
 
 SETTABLE = tuple(name for name in Settings.model_fields if name not in ("format_version", "models", "listeners"))

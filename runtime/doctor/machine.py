@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from taktd.engines.backends.gpu.plan_cache import cache_folder
+from taktd.engines.backends.tensorrt.plan_cache import cache_folder
 from taktd.runtime.doctor.finding import Finding
 from taktd.telemetry.sensors import jetson
 from taktd.telemetry.sensors.conditions import gpu_clock_range_mhz

@@ -7,10 +7,10 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 
 from taktd.engines.backends import GPU_BACKENDS, select_backend
-from taktd.engines.backends.gpu.backend import GpuBackend
-from taktd.engines.backends.gpu.driver import Gpu, probe_gpu
-from taktd.engines.backends.gpu.driver_device import DriverDevice
-from taktd.engines.backends.gpu.trt_common import PlanBackend
+from taktd.engines.backends.cuda.backend import GpuBackend
+from taktd.engines.backends.cuda.driver import Gpu, probe_gpu
+from taktd.engines.backends.cuda.driver_device import DriverDevice
+from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.errors import EngineError
 from taktd.runtime.doctor.finding import Finding
 from taktd.runtime.doctor.machine import device_nodes

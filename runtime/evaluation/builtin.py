@@ -14,8 +14,8 @@ def sim_policy(precision: Precision, steps: int | None, for_gpu: bool, scratch: 
     """A bundle that ships with taktd, or else one that is made in `scratch`."""
     if steps is None and (precision == "fp32" or (precision in SIM_POLICY and not for_gpu)):
         return SIM_POLICY[precision]
-    from taktd.engines.conversion.convert import convert
-    from taktd.engines.conversion.options import CPU_PRECISIONS, ConvertOptions
+    from taktd.engines.convert.convert import convert
+    from taktd.engines.convert.options import CPU_PRECISIONS, ConvertOptions
 
     name = f"sim-policy-{precision}" + (f"-{steps}-steps" if steps else "")
     progress(f"Making {name}")

@@ -60,7 +60,7 @@ def _request_for(
 
 def gpu_figures(folder: Path, result: dict[str, Any], without_graphs: dict[str, Any]) -> dict[str, Any]:
     """From two runs of `bench` on this machine's GPU, whose daemons have ended."""
-    from taktd.engines.backends.gpu import bandwidth
+    from taktd.engines.backends.cuda import bandwidth
     from taktd.engines.bundle.store import open_bundle
 
     bundle, floor = open_bundle(folder), None

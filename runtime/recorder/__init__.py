@@ -1,1 +1,1 @@
-"""The flight recorder, which writes what engines/recording reads."""
+"""The flight recorder, which writes what engines/verify/recording reads."""

@@ -10,12 +10,12 @@ from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
 
 from taktd.engines.arrays import Floats
 from taktd.engines.errors import InputError
-from taktd.engines.policy.frames import as_frame
-from taktd.engines.policy.observation import check_numbers
-from taktd.engines.recording import messages
+from taktd.engines.kinds.policy.frames import as_frame
+from taktd.engines.kinds.policy.observation import check_numbers
+from taktd.engines.verify.recording import messages
 from taktd.robots.errors import TaktdError
 from taktd.robots.wire import Jpeg, Message, Value
-from taktd.runtime.execution.requests import Predict, Request
+from taktd.runtime.scheduling.requests import Predict, Request
 
 # For all that is not a camera of the model: a client could send any amount of it.
 _INLINE_BYTES = 2**16

@@ -12,7 +12,7 @@ from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from mcap.writer import CompressionType, Writer
 
-from taktd.engines.recording import container, messages
+from taktd.engines.verify.recording import container, messages
 from taktd.runtime.recorder.entry import Image
 
 

@@ -9,16 +9,17 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
+from taktd.engines.progress import Progress, ProgressEvent
 from taktd.runtime.adapters.opening import check_names, open_listeners, read_tokens
 from taktd.runtime.config.sources import Sources, check_bundles
 from taktd.runtime.errors import StartupError
-from taktd.runtime.execution.lineup import Lineup
 from taktd.runtime.network.access import Access
 from taktd.runtime.network.endpoint import metrics_address
 from taktd.runtime.recorder.recorder import Recorder
+from taktd.runtime.scheduling.registry import ModelRegistry
+from taktd.runtime.scheduling.tracker import RobotTracker
 from taktd.runtime.serving.health import Health
 from taktd.runtime.serving.reload import Reloader
-from taktd.runtime.serving.roster import Roster
 from taktd.runtime.serving.server import Server
 from taktd.runtime.serving.service import Service
 from taktd.runtime.supervision.notify import Notifier
@@ -62,23 +63,25 @@ class Daemon:
                 _log.info("listening on %s", listener.endpoint)
             # What has been imported stays, so no later collection need hold up a request by looking through it.
             gc.freeze()
-            self._lineup.start()
+            self._registry.start()
             self._serve()
             self._drain()
-        if (failure := self._lineup.failure) is not None:
+        if (failure := self._registry.failure) is not None:
             raise failure
-        return self._lineup.finished and not self._reloader.under_way
+        return self._registry.finished and not self._reloader.under_way
 
     def _assemble(self, stack: ExitStack) -> None:
-        settings, roster = self._settings, Roster()
+        settings, tracker = self._settings, RobotTracker()
         if not settings.models:
             _log.info("no bundle was given: serving the built-in models, which are for the simulator")
         monitor = stack.enter_context(Monitor(settings.sysfs_root, self._profiles, enabled=settings.telemetry))
         self._server = server = stack.enter_context(Server())
-        self._lineup = lineup = Lineup(settings.models_or_built_in, settings.wishes, monitor, self._tell, server.wake)
-        check_names(settings, self._places, described := [model.description for model in lineup.models])
+        self._registry = registry = ModelRegistry(
+            settings.models_or_built_in, settings.backend_options, monitor, Progress(self._tell), server.wake
+        )
+        check_names(settings, self._places, described := [model.description for model in registry.models])
         check = partial(check_names, settings, self._places, before=described)
-        self._reloader = Reloader(self._sources, settings, lineup, self._access, check, server.wake)
+        self._reloader = Reloader(self._sources, settings, registry, self._access, check, server.wake)
         recorder = None
         if settings.record:
             recorder = stack.enter_context(Recorder(settings.record, settings.record_limit_mb * 10**6, monitor))
@@ -88,20 +91,20 @@ class Daemon:
         warnings = [*self._warnings, *self._access.warnings]
         for warning in (*warnings, *self._access.unusable):
             _log.warning("%s", warning)
-        health = Health(lineup, monitor, roster, warnings, self._reloader, recorder)
-        self._service = Service(lineup, health, monitor, roster, recorder, settings.max_clients)
+        health = Health(registry, monitor, tracker, warnings, self._reloader, recorder)
+        self._service = Service(registry, health, monitor, tracker, recorder, settings.max_clients)
         health.watch([*self._own, *open_listeners(stack, settings, self._tokens, server, self._service)])
         self._supervisor = Supervisor(self._notifier, health.report)
         if settings.metrics:
             _serve_metrics(stack, *metrics_address(settings.metrics), health)
 
     def _serve(self) -> None:
-        lineup, owes_ready = self._lineup, True
-        while not (lineup.ready or self._stop_requested or lineup.failure):
+        registry, owes_ready = self._registry, True
+        while not (registry.ready or self._stop_requested or registry.failure):
             self._server.pump(self._service, math.inf)
-        for listener in self._own if lineup.ready else ():
+        for listener in self._own if registry.ready else ():
             _log.info("ready on %s", listener.endpoint)
-        while not (self._stop_requested or lineup.failure):
+        while not (self._stop_requested or registry.failure):
             if not self._reloader.under_way:
                 if owes_ready:
                     owes_ready = False
@@ -113,26 +116,26 @@ class Daemon:
             elif self._keys_requested:
                 self._keys_requested = False
                 self._reloader.refresh_keys()
-            step = lineup.longest_step()
+            step = registry.longest_step()
             self._server.pump(self._service, self._supervisor.tend(time.monotonic(), step[1] if step else 0.0))
 
     def _drain(self) -> None:
-        lineup = self._lineup
+        registry = self._registry
         self._notifier.send("stopping", STOPPING=1)
         _log.info("stopping")
         # A model that is loading cannot be interrupted, and has nothing to finish.
-        patience_s = _DRAIN_S if lineup.ready or lineup.failure else 0
-        for end, seconds in ((lineup.drain, patience_s), (lineup.stop, min(patience_s, _LAST_STEP_S))):
+        patience_s = _DRAIN_S if registry.ready or registry.failure else 0
+        for end, seconds in ((registry.drain, patience_s), (registry.stop, min(patience_s, _LAST_STEP_S))):
             end()
             deadline_s = time.monotonic() + seconds
-            while lineup.is_serving and time.monotonic() < deadline_s:
+            while registry.is_serving and time.monotonic() < deadline_s:
                 self._server.pump(self._service, min(deadline_s, time.monotonic() + 0.1))
         self._server.flush()
 
-    def _tell(self, step: str) -> None:
-        _log.info("%s", step)
+    def _tell(self, event: ProgressEvent) -> None:
+        _log.info("%s", event.text)
         if not self._stop_requested:  # It would extend the time allowed for stopping.
-            self._notifier.progress(step)
+            self._notifier.progress(event)
 
     def _request_stop(self, *_: object) -> None:
         self._stop_requested = True

@@ -7,12 +7,12 @@ from importlib.metadata import version
 from typing import Any, Protocol
 
 from taktd.robots.results.chunk import Outlier
-from taktd.runtime.execution import diagnosis
-from taktd.runtime.execution.lineup import Lineup
 from taktd.runtime.measuring.metering import model_energy
 from taktd.runtime.recorder.recorder import Recorder
+from taktd.runtime.scheduling import diagnosis
+from taktd.runtime.scheduling.registry import ModelRegistry
+from taktd.runtime.scheduling.tracker import RobotTracker
 from taktd.runtime.serving.reload import Reloader
-from taktd.runtime.serving.roster import Roster
 from taktd.telemetry.memory import resident_memory
 from taktd.telemetry.monitor import Monitor
 
@@ -36,15 +36,15 @@ class Health:
 
     def __init__(
         self,
-        lineup: Lineup,
+        registry: ModelRegistry,
         monitor: Monitor,
-        roster: Roster,
+        tracker: RobotTracker,
         warnings: Sequence[str],
         reloader: Reloader,
         recorder: Recorder | None,
     ) -> None:
         self.version = version("taktd")
-        self._lineup, self._monitor, self._roster = lineup, monitor, roster
+        self._registry, self._monitor, self._tracker = registry, monitor, tracker
         self._reloader, self._recorder = reloader, recorder
         self._listeners: list[Listening] = []
         self._warnings, self._started_s = list(warnings), time.monotonic()
@@ -58,10 +58,10 @@ class Health:
 
     def report(self) -> dict[str, Any]:
         reload, recorder = self._reloader.health(), self._recorder and self._recorder.health()
-        now_s, ready, served = time.monotonic(), self._lineup.ready, self._lineup.models
+        now_s, ready, served = time.monotonic(), self._registry.ready, self._registry.models
         energy, conditions = self._monitor.report(), self._monitor.conditions
         models = {model.name: model.health() for model in served}
-        robots = [robot for robot in self._roster.health(now_s) if robot["model"] in models]
+        robots = [robot for robot in self._tracker.health(now_s) if robot["model"] in models]
         for model in models.values():
             model["energy"] = model_energy(energy, model)
         for robot in robots:
@@ -73,7 +73,7 @@ class Health:
         ]
         if throttling := diagnosis.harmful_throttling(conditions):
             causes.append(f"the clocks are throttled ({', '.join(throttling)}). Check the cooling and the supply")
-        if (step := self._lineup.longest_step()) and step[1] > _HUNG_AFTER_S:
+        if (step := self._registry.longest_step()) and step[1] > _HUNG_AFTER_S:
             causes.append(f"{step[0]} has been in one stage for {step[1]:.0f} s, and may be hung. Restart the daemon")
         if reload["error"]:
             causes.append(f"the last reload failed, and the old models go on: {reload['error']}")
@@ -94,8 +94,8 @@ class Health:
             "status": "starting" if not ready else "degraded" if causes else "ok",
             "version": self.version,
             "uptime_s": now_s - self._started_s,
-            "busy": self._lineup.busy,
-            "waiting": self._lineup.waiting,
+            "busy": self._registry.busy,
+            "waiting": self._registry.waiting,
             "memory": resident_memory(),
             "causes": causes,
             "warnings": warnings,

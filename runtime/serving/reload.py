@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from taktd.engines.backends.gpu.memory import RESERVE_BYTES
+from taktd.engines.backends.cuda.memory import RESERVE_BYTES
 from taktd.engines.errors import ConfigError, EngineError, OutOfMemoryError
 from taktd.runtime.config.settings import RELOADABLE, Settings
 from taktd.runtime.config.sources import Sources, check_bundles
 from taktd.runtime.errors import StartupError
-from taktd.runtime.execution.lineup import Lineup
 from taktd.runtime.network.access import Access
+from taktd.runtime.scheduling.registry import ModelRegistry
 from taktd.telemetry.memory import available_bytes
 
 _log = logging.getLogger("taktd")
@@ -26,13 +26,13 @@ class Reloader:
         self,
         sources: Sources,
         settings: Settings,
-        lineup: Lineup,
+        registry: ModelRegistry,
         access: Access,
         check_models: Callable[[list[dict[str, Any]]], None],
         on_end: Callable[[], None],
     ) -> None:
         """`settings` are those of the start. `check_models` raises if those so described would not do."""
-        self._sources, self._settings, self._lineup = sources, settings, lineup
+        self._sources, self._settings, self._registry = sources, settings, registry
         self._access, self._check_models, self._on_end = access, check_models, on_end
         self.under_way = False
         self._key_paths, self._keys_lock = settings.allowed_clients, threading.Lock()
@@ -98,7 +98,7 @@ class Reloader:
         ]
         if self._settings.models and not settings.models:
             raise ConfigError("the configuration names no model. Add a [models.NAME] table.")
-        return self._lineup.replace(settings.models_or_built_in, self._check_models, self._check_room)
+        return self._registry.replace(settings.models_or_built_in, self._check_models, self._check_room)
 
     def _check_room(self, weight_bytes: int) -> None:
         """If the kernel ran out instead, it would kill the old model too. A GPU's memory is checked as at the start."""

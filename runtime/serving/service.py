@@ -8,20 +8,20 @@ from typing import Any
 import msgpack
 
 from taktd.engines.errors import listing
-from taktd.engines.segmentation.prompts import MAX_PROMPTS
-from taktd.engines.world.inputs import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENCES
+from taktd.engines.kinds.segmentation.prompts import MAX_PROMPTS
+from taktd.engines.kinds.world.inputs import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENCES
 from taktd.robots import wire
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
 from taktd.runtime.errors import as_failure
-from taktd.runtime.execution.job import Job
-from taktd.runtime.execution.lineup import Lineup
-from taktd.runtime.execution.requests import OPERATIONS, Request, parse_request, request_id
-from taktd.runtime.execution.schedule import MAX_WAITING
 from taktd.runtime.network.peers import REQUESTS_PER_S
 from taktd.runtime.recorder.recorder import Recorder
+from taktd.runtime.scheduling.job import Job
+from taktd.runtime.scheduling.registry import ModelRegistry
+from taktd.runtime.scheduling.requests import OPERATIONS, Request, parse_request, request_id
+from taktd.runtime.scheduling.schedule import MAX_WAITING
+from taktd.runtime.scheduling.tracker import RobotTracker
 from taktd.runtime.serving.health import Health
-from taktd.runtime.serving.roster import Roster
 from taktd.telemetry.monitor import Monitor
 
 Send = Callable[[list[Buffer]], None]
@@ -30,23 +30,23 @@ Send = Callable[[list[Buffer]], None]
 class Service:
     def __init__(
         self,
-        lineup: Lineup,
+        registry: ModelRegistry,
         health: Health,
         monitor: Monitor,
-        roster: Roster,
+        tracker: RobotTracker,
         recorder: Recorder | None,
         max_clients: int,
     ) -> None:
-        self._lineup, self._health, self._max_clients = lineup, health, max_clients
-        self._books = monitor, roster, recorder
+        self._registry, self._health, self._max_clients = registry, health, max_clients
+        self._books = monitor, tracker, recorder
         self._instance = secrets.token_hex(8)
 
     @property
     def is_ready(self) -> bool:
-        return self._lineup.ready
+        return self._registry.ready
 
     def describe_policy(self, name: str | None) -> dict[str, Any]:
-        return only_policy([model.description for model in self._lineup.models], name)
+        return only_policy([model.description for model in self._registry.models], name)
 
     def submit(
         self,
@@ -56,9 +56,9 @@ class Service:
         received_s: float | None = None,
     ) -> None:
         """From any thread. It raises, or else calls `respond` exactly once."""
-        with self._lineup.held() as models:
+        with self._registry.held() as models:
             index = _index_of([model.description for model in models], request.model, request.kind, operation)
-            self._lineup.submit(Job(models[index], request, received_s or time.perf_counter(), respond, *self._books))
+            self._registry.submit(Job(models[index], request, received_s or time.perf_counter(), respond, *self._books))
 
     def handle(self, frames: Sequence[Buffer], peer: str, admit: Callable[[], None], send: Send) -> None:
         """Calls `send` exactly once: now, or later from any thread. `admit` raises if the peer may not use a model."""
@@ -98,7 +98,7 @@ class Service:
     def _describe(self) -> dict[str, Any]:
         return {
             "version": self._health.version,
-            "ready": self._lineup.ready,
+            "ready": self._registry.ready,
             "hints": wire.HINTS,
             "limits": {
                 "header_bytes": wire.MAX_HEADER_BYTES,
@@ -115,7 +115,7 @@ class Service:
                 "action_sequences": MAX_SEQUENCES,
                 "clip_frames": MAX_CLIP_FRAMES,
             },
-            "models": [model.description for model in self._lineup.models],
+            "models": [model.description for model in self._registry.models],
         }
 
 

@@ -6,6 +6,8 @@ import os
 import socket
 from collections.abc import Mapping
 
+from taktd.engines.progress import Activity, ProgressEvent
+
 _log = logging.getLogger("taktd")
 
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
@@ -30,10 +32,10 @@ class Notifier:
     def is_heard(self) -> bool:
         return bool(self._address)
 
-    def progress(self, text: str) -> None:
+    def progress(self, event: ProgressEvent) -> None:
         """Each step of loading buys more time. One that hangs runs out of it."""
-        patience_s = _BUILDING_PATIENCE_S if "Building" in text else _LOADING_PATIENCE_S
-        self.send(text, EXTEND_TIMEOUT_USEC=patience_s * 10**6)
+        patience_s = _BUILDING_PATIENCE_S if event.activity is Activity.BUILDING_ENGINE else _LOADING_PATIENCE_S
+        self.send(event.text, EXTEND_TIMEOUT_USEC=patience_s * 10**6)
 
     def send(self, status: str | None = None, **fields: int) -> None:
         if not self._address:

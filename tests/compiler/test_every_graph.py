@@ -13,10 +13,10 @@ from support.reference import ReferenceBackend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SERVED_BY_DEFAULT, SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.compiler.report import compile_bundle
-from taktd.engines.compiler.rtx import Compiler
+from taktd.engines.convert.compiler.report import compile_bundle
+from taktd.engines.convert.compiler.rtx import Compiler
 from taktd.engines.families import BACKGROUND_FAMILIES, FAMILIES
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.model import load_model
 
 pytestmark = pytest.mark.timeout(600)
@@ -82,7 +82,7 @@ def test_it_compiles_and_onnxs_evaluator_finds_the_error_that_the_emulation_does
     assert all(stage.cost.kernels for stage in compile_bundle(bundle, compiler).stages)
 
     found, emulated = (
-        load_model(bundle, backend()).prove().figures for backend in (ReferenceBackend, EmulatingBackend)
+        load_model(bundle, backend()).self_test().figures for backend in (ReferenceBackend, EmulatingBackend)
     )
     # The two round alike but not the same, so their errors are two draws of one size.
     for figure in {"action_rms_sigma", "latent_drift"} & found.keys() if form != "fp32" else ():

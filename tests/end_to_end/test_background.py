@@ -14,7 +14,7 @@ from PIL import Image
 from support import assert_lerobots_actions, assert_refused, taktd, wait_until
 from support.model import MODELS, converted, iou, oracle_case, relative_error
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
-from taktd.engines.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.robots import Client, Controller, Prompt, RequestError, RobotStatus, UnavailableError
 from taktd.robots.observations import made_up_observation
 from taktd.robots.sim.tasks import CAMERA, LABELS, TASKS

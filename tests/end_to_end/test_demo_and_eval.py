@@ -28,7 +28,7 @@ def evaluate(*arguments):
 @pytest.mark.parametrize("precision", SIM_POLICY)
 def test_the_built_in_bundles_give_the_training_scripts_answers(precision):
     model = load(SIM_POLICY[precision])
-    assert model.prove().passed
+    assert model.self_test().passed
     assert model.variant.precision == precision
     assert {case.answers_from for case in model.bundle.manifest.cases} == {"pytorch"}
 

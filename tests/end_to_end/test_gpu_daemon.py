@@ -12,7 +12,7 @@ from doubles.gpu import ADA, ORIN
 from support import LEROBOT, ROOT, assert_lerobots_actions, assert_refused, lerobot_case, taktd
 from support.gpu import GPU_BACKENDS, TOY_OBSERVATION, toy_bundle, toy_onnx
 from support.service import point, reload
-from taktd.engines.backends.gpu.plan_cache import read_entry, write_entry
+from taktd.engines.backends.tensorrt.plan_cache import read_entry, write_entry
 from taktd.robots import Client, ModelError
 from taktd.runtime.launch import launch_daemon
 

@@ -20,8 +20,8 @@ from support.model import colour_segmenter
 from support.service import offset_of
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import CaseError
-from taktd.engines.recording.reader import read_recording
 from taktd.engines.verify.cases import digest_of
+from taktd.engines.verify.recording.reader import read_recording
 from taktd.robots import Client, RequestError, RobotStatus
 from taktd.runtime.launch import launch_daemon
 from tools.echo_policy import CAMERA, echo_policy, observation

@@ -17,7 +17,7 @@ from support import STATE, TOP, WRIST, wait_until
 from support.adapter import ARM, adapted, listener_url
 from support.family import family_case
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.recording.reader import read_recording
+from taktd.engines.verify.recording.reader import read_recording
 from taktd.robots import Client
 from taktd.robots.sim.tasks import TASKS
 from taktd.runtime.launch import launch_daemon

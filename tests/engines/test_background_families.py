@@ -25,9 +25,9 @@ from support.model import (
 from taktd.engines.backends import select_backend
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.checkpoint.interface import Hints
 from taktd.engines.errors import BackendError, CheckpointError, InputError, LatentError, PromptError, UnsupportedError
-from taktd.engines.segmentation.prompts import Prompt
+from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.kinds.segmentation.prompts import Prompt
 from taktd.engines.stepping import Stepper
 from taktd.engines.verify.run import verify_background
 

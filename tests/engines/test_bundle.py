@@ -14,8 +14,8 @@ from support.gpu import TOY_OBSERVATION
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import BundleError, CheckpointError
 
 FILES = ["tokenizer.json", "fp32/step.onnx", "fp32/vision.weights", "cases/1.npz", "manifest.json"]
@@ -38,7 +38,7 @@ def test_a_file_that_was_written_wrongly_is_named(bundle, name):
     (bundle / name).write_bytes(b"not what it should be")
     support.rehash(bundle)
     with pytest.raises(BundleError, match=re.escape(name)):
-        load(bundle).prove()
+        load(bundle).self_test()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_an_unwritable_destination_is_named(checkpoint):
 
 def test_a_bundle_of_format_version_1_still_gives_lerobots_actions():
     """Never regenerate this bundle: users hold ones like it."""
-    report = load(DATA / "bundle_v1").prove()
+    report = load(DATA / "bundle_v1").self_test()
     assert len(report.cases) == 2
     assert report.action_rms_sigma <= 0.04
 
@@ -136,7 +136,7 @@ def test_a_bundle_of_format_version_1_still_gives_lerobots_actions():
 def test_a_bundle_of_format_version_2_still_gives_its_answers():
     """An imported y = 2x, with a GPU's tensors and no instruction."""
     model = load(DATA / "bundle_v2")
-    assert model.prove().passed
+    assert model.self_test().passed
     assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
 
 
@@ -175,6 +175,6 @@ def test_a_manifest_with_any_field_spoilt_is_read_or_refused_by_name(source, tmp
 def test_a_bundle_of_format_version_5_still_gives_its_answers_and_their_cost():
     """Never regenerate this bundle: users hold ones like it."""
     model = load(DATA / "bundle_v5")
-    report = model.prove()
+    report = model.self_test()
     assert (report.fewer_steps.steps, report.fewer_steps.trained_steps) == (5, 10)
     assert model.bundle.manifest.yardsticks.camera_noise.latent_drift > 0

@@ -11,10 +11,10 @@ from support import assert_refused, statistics_of, taktd
 from support.gpu import save_onnx, toy_onnx
 from support.reference import evaluated
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.compiler.report import cost_of, oldest_architecture
-from taktd.engines.compiler.rtx import Compiler
+from taktd.engines.convert.compiler.report import cost_of, oldest_architecture
+from taktd.engines.convert.compiler.rtx import Compiler
 from taktd.engines.errors import BundleError
-from taktd.engines.graph import layers, portable
+from taktd.engines.families.blocks import layers, portable
 from taktd.engines.graph.builder import Graph
 from taktd.engines.quantize.calibration import StageStatistics, quantizable_products, weight_shape
 from taktd.engines.quantize.explicit import lower_precision

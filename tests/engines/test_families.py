@@ -15,11 +15,11 @@ from support.family import (
 from support.gpu import GPU_BACKENDS, UNJUDGED, loaded_on
 from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import CheckpointError, InputError
-from taktd.engines.policy.guidance import Prefix
-from taktd.engines.policy.joints import normalize_state
+from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.kinds.policy.joints import normalize_state
 
 
 def assert_answers(policy, name):
@@ -202,4 +202,4 @@ def test_a_bundle_of_format_version_4_still_gives_lerobots_actions():
     """Never regenerate this bundle: users hold ones like it."""
     model = load(DATA / "bundle_v4")
     assert (model.bundle.policy.history, model.bundle.policy.solver.method) == (2, "ddpm")
-    assert model.prove().action_max_sigma < 1e-3
+    assert model.self_test().action_max_sigma < 1e-3

@@ -18,8 +18,8 @@ from support import (
 from support.family import copy_family
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import CheckpointError
 from taktd.engines.model import Model
 
@@ -46,7 +46,7 @@ def test_two_steps_give_the_actions_of_a_config_with_two_and_verify_shows_the_co
 
 def test_a_bundle_for_a_gpu_alone_keeps_the_weights_that_it_shared_and_its_cost_survives_quantizing(tmp_path):
     quick, exact = convert(str(SIM_POLICY["fp32"]), tmp_path / "quick", ConvertOptions(only_for="gpu", solver_steps=5))
-    assert Model.load(quick, EmulatingBackend()).prove().passed
+    assert Model.load(quick, EmulatingBackend()).self_test().passed
     _, halved = convert(str(quick.folder), tmp_path / "half", ConvertOptions("fp16"))
     assert halved.fewer_steps.action_rms_sigma == pytest.approx(exact.fewer_steps.action_rms_sigma, rel=0.1)
     with pytest.raises(CheckpointError, match="fewer steps already"):

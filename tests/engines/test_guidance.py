@@ -12,8 +12,8 @@ from support import (
     make_bundle,
     training_statistic,
 )
-from taktd.engines.policy import guidance, joints
-from taktd.engines.policy.guidance import Guidance, Prefix
+from taktd.engines.kinds.policy import guidance, joints
+from taktd.engines.kinds.policy.guidance import Guidance, Prefix
 from taktd.robots import RequestError
 
 

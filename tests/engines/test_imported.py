@@ -16,12 +16,12 @@ from support import STATE, TOP, WRIST, load
 from support.gpu import TOY_MANIFEST, TOY_OBSERVATION, loaded_on, save_onnx, toy_onnx
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.emulation import EmulatingBackend
-from taktd.engines.backends.gpu.plan_cache import cache_folder, read_entry
+from taktd.engines.backends.tensorrt.plan_cache import cache_folder, read_entry
+from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.convert.imported.draft import write_draft
 from taktd.engines.errors import BackendError, BundleError, CheckpointError, FormatError, InputError
-from taktd.engines.imported.bundle import import_model
-from taktd.engines.imported.draft import write_draft
+from taktd.engines.kinds.policy.guidance import Prefix
 from taktd.engines.model import Model
-from taktd.engines.policy.guidance import Prefix
 from taktd.engines.verify.run import verify_bundle
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.4])
@@ -254,7 +254,7 @@ def test_a_plan_becomes_a_bundle(plan, tmp_path):
     )
     bundle, _ = import_model(plan.with_suffix(".toml"), tmp_path / "bundle")
     with loaded_on("tensorrt", bundle.folder) as model:
-        assert model.prove().passed
+        assert model.self_test().passed
         assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
     with pytest.raises(BundleError, match="no variant for the cpu backend"):
         load(bundle)

@@ -9,9 +9,9 @@ import pytest
 
 from support import ROOT, STATE, TOP
 from support.gpu import GPU_BACKENDS, loaded_on
+from taktd.engines.convert.imported.bundle import import_model
 from taktd.engines.errors import CheckpointError
-from taktd.engines.imported.bundle import import_model
-from taktd.engines.policy.guidance import Prefix
+from taktd.engines.kinds.policy.guidance import Prefix
 
 SEEN = {TOP: np.full((48, 64, 3), 51, np.uint8), STATE: np.array([12, 16])}
 # The state is (1, −2) once normalised, and the picture's level is 0.2.

@@ -17,10 +17,10 @@ from support import LEROBOT, lerobot_case, load, make_bundle, statistics_of
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import CaseError, CheckpointError
-from taktd.engines.graph import layers
+from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.quantize.calibration import quantizable_products
 from taktd.engines.quantize.conditioning import best_for_eight_bits
@@ -156,7 +156,7 @@ def test_without_calibration_data_the_bundle_says_what_was_used(int8_bundle):
     assert manifest.variants[0].calibration.data == "synthetic"
     assert any("No calibration data was given" in note and "synthetic" in note for note in manifest.notes)
     assert [case.answers_from for case in manifest.cases] == ["float32_graph"] * 3
-    assert not any(case.used_for_calibration for case in load(int8_bundle).prove().cases)
+    assert not any(case.used_for_calibration for case in load(int8_bundle).self_test().cases)
     assert not (int8_bundle / "fp32").exists()
 
 
@@ -167,14 +167,14 @@ def test_some_of_the_users_observations_are_kept_back_for_verification(checkpoin
         np.savez(folder / f"{index}.npz", **observation | {support.STATE: observation[support.STATE] + index})
     bundle = make_bundle(checkpoint, precision="int8", calibration=folder)
     assert "Calibrated on 6 of the 8 cases given." in bundle.manifest.notes
-    assert not any(case.used_for_calibration for case in load(bundle).prove().cases)
+    assert not any(case.used_for_calibration for case in load(bundle).self_test().cases)
     with np.load(bundle.case_files[0]) as stored, np.load(folder / "7.npz") as last:
         np.testing.assert_array_equal(stored[support.STATE], last[support.STATE])
 
 
 def test_verifying_on_calibration_data_is_flagged(checkpoint):
     bundle = make_bundle(checkpoint, precision="int8", calibration=checkpoint / "cases", cases=checkpoint / "cases")
-    assert all(case.used_for_calibration for case in load(bundle).prove().cases)
+    assert all(case.used_for_calibration for case in load(bundle).self_test().cases)
 
 
 def test_a_calibration_case_for_another_robot_is_named(checkpoint):

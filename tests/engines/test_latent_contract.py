@@ -31,7 +31,7 @@ def test_a_policy_acts_on_the_latents_of_the_encoder_that_it_names(gpu, pair, na
     world, head = map(open_bundle, pair)
     with closing(select_backend(name)) as backend:
         model = Model.load(head, backend, others=[head, world])
-        assert model.prove().passed
+        assert model.self_test().passed
         np.testing.assert_allclose(
             model.policy.predict(OBSERVATION).actions[0], toy_latent()[:2] + OBSERVATION[STATE], atol=1e-5
         )
@@ -64,7 +64,7 @@ def test_an_encoder_that_only_claims_the_space_fails_the_policys_own_cases(pair,
     with edited_json(impostor / "manifest.json") as manifest:
         manifest["world"]["latent"]["space"] = open_bundle(pair[0]).manifest.world.latent.space
     with pytest.raises(BundleError, match=r"with the encoder of .*action error"):
-        Model.load(open_bundle(pair[1]), CpuBackend(), others=[open_bundle(impostor)]).prove()
+        Model.load(open_bundle(pair[1]), CpuBackend(), others=[open_bundle(impostor)]).self_test()
 
 
 def test_a_drift_within_its_limit_is_still_refused_if_it_changes_the_policys_actions(pair, tmp_path):

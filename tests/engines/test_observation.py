@@ -18,8 +18,8 @@ from support import (
     make_bundle,
 )
 from taktd.engines.errors import CheckpointError, InputError
-from taktd.engines.policy.frames import as_frame
-from taktd.engines.policy.noise import draw_noise
+from taktd.engines.kinds.policy.frames import as_frame
+from taktd.engines.kinds.policy.noise import draw_noise
 
 FRAME = lerobot_case()[0][TOP]
 

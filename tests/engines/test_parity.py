@@ -21,14 +21,14 @@ from support import (
 )
 from taktd.engines.backends import select_backend
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.policy_spec import Images, ImageSize
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import InputError
-from taktd.engines.graph import layers
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.blocks.image import resize_graph
 from taktd.engines.graph.builder import Graph
-from taktd.engines.graph.image import resize_graph
+from taktd.engines.kinds.policy.frames import fitted_size
+from taktd.engines.kinds.policy.spec import Images, ImageSize
 from taktd.engines.model import Model
-from taktd.engines.policy.frames import fitted_size
 
 VARIANTS = sorted(path.parent.name for path in LEROBOT.glob("*/cases"))
 

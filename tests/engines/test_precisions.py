@@ -18,11 +18,11 @@ from support.gpu import LOWER_PRECISIONS, UNJUDGED, save_onnx
 from taktd.engines.backends.emulation import EmulatingBackend
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.errors import BundleError, CheckpointError
-from taktd.engines.graph import layers
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.inference import infer_types
 from taktd.engines.graph.integrator import integrator_graph
@@ -255,7 +255,7 @@ def test_f5_an_overflow_in_float16_fails_verification(gpu_bundle, tmp_path):
         rerouted(value, lambda x: graph.op("Div", graph.op("Mul", x, large), large))
 
     with pytest.raises(BundleError, match=r"fails verification.*NaN or infinite"):
-        emulated(planted(gpu_bundle("fp16"), tmp_path, "step", overflow)).prove()
+        emulated(planted(gpu_bundle("fp16"), tmp_path, "step", overflow)).self_test()
 
 
 def test_f5_actions_that_point_the_right_way_but_are_too_large_fail(gpu_bundle, tmp_path):
@@ -264,7 +264,7 @@ def test_f5_actions_that_point_the_right_way_but_are_too_large_fail(gpu_bundle, 
         last.replace_input_with(0, graph.op("Mul", last.inputs[0], np.array(1.2, np.float32)))
 
     with pytest.raises(BundleError, match=r"RMS action error.*robot units"):
-        emulated(planted(gpu_bundle("fp16"), tmp_path, "step", scale)).prove()
+        emulated(planted(gpu_bundle("fp16"), tmp_path, "step", scale)).self_test()
 
 
 def test_half_precision_positions_fail_verification(tmp_path):
@@ -278,9 +278,9 @@ def test_half_precision_positions_fail_verification(tmp_path):
         for positions in [node.outputs[0] for node in graph.ir if node.op_type == "ReduceSum"]:
             rerouted(positions, lambda x: graph.op("Cast", graph.op("Cast", x, to=ir.DataType.BFLOAT16), to=FLOAT))
 
-    assert emulated(folder).prove().passed
+    assert emulated(folder).self_test().passed
     with pytest.raises(BundleError, match="fails verification"):
-        emulated(planted(folder, tmp_path, "prefix", narrow)).prove()
+        emulated(planted(folder, tmp_path, "prefix", narrow)).self_test()
 
 
 def test_a_layer_whose_values_pass_float16s_range_is_left_in_float32(checkpoint):
@@ -292,7 +292,7 @@ def test_a_layer_whose_values_pass_float16s_range_is_left_in_float32(checkpoint)
                 factor
             )
     bundle = make_bundle(checkpoint, precision="fp16", only_for=None, cases=checkpoint / "cases")
-    assert emulated(bundle.folder).prove().passed
+    assert emulated(bundle.folder).self_test().passed
     calls = {
         kernel.precision: kernel.calls for kernel in bundle.manifest.variants[0].kernels if kernel.stage == "prefix"
     }

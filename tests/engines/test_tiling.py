@@ -6,7 +6,7 @@ import pytest
 
 from support import edited_json, lerobot_case, load, make_bundle
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.graph import layers
+from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.tiling import tile
 from taktd.engines.quantize.attention import quantize_attention

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.bundle.policy_spec import Joints, Scaling
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.checkpoint.statistics import Normalizer
-from taktd.engines.policy.training_range import TrainingRange
+from taktd.engines.families.checkpoint.statistics import Normalizer
+from taktd.engines.kinds.policy.spec import Joints, Scaling
+from taktd.engines.kinds.policy.training_range import TrainingRange
 from taktd.engines.verify.cases import read_case
 
 MODES = ["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"]

@@ -58,7 +58,7 @@ def test_f5_an_output_that_points_the_right_way_but_is_too_large_fails(int8_bund
         scaling = manifest["policy"]["action"]["scaling"]
         scaling |= {key: [1.2 * value for value in scaling[key]] for key in ("offset", "scale")}
     with pytest.raises(BundleError, match=r"fails verification.*RMS action error.*'joint \d', off by .* robot units"):
-        load(bundle).prove()
+        load(bundle).self_test()
 
 
 def test_f5_an_overflow_in_half_precision_fails(bundle):
@@ -70,7 +70,7 @@ def test_f5_an_overflow_in_half_precision_fails(bundle):
 
     rewrite_output(bundle, "step", "velocity", through_half_precision)
     with pytest.raises(BundleError, match=r"fails verification.*NaN or infinite"):
-        load(bundle).prove()
+        load(bundle).self_test()
 
 
 def test_a_ruined_encoder_fails_even_if_the_actions_do_not_show_it(checkpoint):
@@ -161,7 +161,7 @@ def test_cases_without_latents_still_get_their_drift_checked(checkpoint, fp32_bu
         np.savez(cases / f"{index}.npz", **observation, noise=answers["noise"], action=answers["action"])
     bundle = make_bundle(checkpoint, precision="int8", cases=cases)
     assert any("3 of the 4 cases" in note for note in bundle.manifest.notes)
-    drift = load(bundle).prove().latent_drift
+    drift = load(bundle).self_test().latent_drift
     assert drift > 0
     assert verify_bundle(bundle.folder, select_backend(), cases, fp32_bundle).report.latent_drift == pytest.approx(
         drift

@@ -4,8 +4,8 @@ import pytest
 
 from taktd.robots import RobotStatus, TaktdError
 from taktd.robots.results.chunk import Outlier
-from taktd.runtime.execution.diagnosis import PaceWatch, harmful_throttling, likely_cause
-from taktd.runtime.serving.roster import MAX_ROBOTS, Roster
+from taktd.runtime.scheduling.diagnosis import PaceWatch, harmful_throttling, likely_cause
+from taktd.runtime.scheduling.tracker import MAX_ROBOTS, RobotTracker
 from taktd.telemetry.sensors.conditions import Conditions
 
 FAST = Conditions("MAXN", {"gpu": 50}, {"gpu": 1300, "gpu limit": 1300}, [], None, [])
@@ -52,13 +52,13 @@ def test_a_power_cap_alone_is_no_fault():
 
 
 def test_a_robots_rate_margin_and_trouble():
-    roster, executed = Roster(), []
-    roster.note_request(None, "client 1", "arm", 0)
+    tracker, executed = RobotTracker(), []
+    tracker.note_request(None, "client 1", "arm", 0)
     for second, count in enumerate([500, 530, 560, 10]):
         status = RobotStatus("left", 30, margin_ms=200, executed=count)
-        executed.append(roster.note_request(status, "client 1", "arm", second / 2)[0])
-        roster.note_answer(status, 250 if second == 1 else 50, second / 2)
-    (row,) = roster.health(2)
+        executed.append(tracker.note_request(status, "client 1", "arm", second / 2)[0])
+        tracker.note_answer(status, 250 if second == 1 else 50, second / 2)
+    (row,) = tracker.health(2)
     assert executed == [0, 30, 30, 0]
     assert [row[key] for key in ("name", "requests_per_s", "margin_ms", "deadline_misses", "starving")] == [
         "left",
@@ -67,10 +67,10 @@ def test_a_robots_rate_margin_and_trouble():
         1,
         True,
     ]
-    assert (roster.health(11)[0]["starving"], roster.health(62)) == (False, [])
+    assert (tracker.health(11)[0]["starving"], tracker.health(62)) == (False, [])
     for number in range(1000):
-        roster.note_request(RobotStatus(str(number)), "client 2", "arm", 3)
-    assert len(roster.health(3)) == MAX_ROBOTS
+        tracker.note_request(RobotStatus(str(number)), "client 2", "arm", 3)
+    assert len(tracker.health(3)) == MAX_ROBOTS
 
 
 @pytest.mark.parametrize(
@@ -90,12 +90,12 @@ def test_a_malformed_status_is_refused(entry):
 
 
 def test_an_outlier_is_news_once_and_shows_for_30_s_after_it_was_last_seen():
-    roster, pan, lift = Roster(), Outlier("pan", 0, 9, 0, 1, 8), Outlier("lift", 1, 21, 0, 1, 20)
-    roster.note_request(None, "client 1", "arm", 0)
+    tracker, pan, lift = RobotTracker(), Outlier("pan", 0, 9, 0, 1, 8), Outlier("lift", 1, 21, 0, 1, 20)
+    tracker.note_request(None, "client 1", "arm", 0)
     sightings = [(0, [pan]), (1, [pan]), (10, [pan, lift]), (20, [lift])]
-    assert [roster.note_outliers("client 1", seen, now_s) for now_s, seen in sightings] == [True, False, True, False]
+    assert [tracker.note_outliers("client 1", seen, now_s) for now_s, seen in sightings] == [True, False, True, False]
     shown = {
-        now_s: [(row["joint"], row["age_s"]) for row in roster.health(now_s)[0]["outliers"]] for now_s in (39, 41, 51)
+        now_s: [(row["joint"], row["age_s"]) for row in tracker.health(now_s)[0]["outliers"]] for now_s in (39, 41, 51)
     }
     assert shown == {39: [("lift", 19), ("pan", 29)], 41: [("lift", 21)], 51: []}
-    assert roster.note_outliers("client 1", [lift], 51)
+    assert tracker.note_outliers("client 1", [lift], 51)

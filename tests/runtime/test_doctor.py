@@ -65,7 +65,7 @@ def test_a_working_jetson(gpu, orin):
 
 def test_a_desktop_with_only_a_driver_and_the_rtx_extra(gpu, tmp_path, monkeypatch):
     gpu.set(providers="cpu")
-    for module in ("tensorrt", "taktd.engines.backends.gpu.pycuda_device"):
+    for module in ("tensorrt", "taktd.engines.backends.cuda.pycuda_device"):
         monkeypatch.setitem(sys.modules, module, None)
     text = said(software.examine_software(tmp_path, {"cuda-bindings": "13.4.4", "tensorrt-rtx-cu13": "1.7.1.116"}))
     assert "ok backend tensorrt-rtx: works, with TensorRT-RTX 1.7.1.116 through cuda-bindings" in text

@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taktd.runtime.execution.schedule import MAX_WAITING, PATIENCE_MS, Schedule, Waiting
+from taktd.runtime.scheduling.schedule import MAX_WAITING, PATIENCE_MS, Schedule, Waiting
 
 
 def waiting(name, received_s=0.0, margin_ms=None, budget_ms=math.inf, sender=None):

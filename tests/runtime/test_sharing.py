@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taktd.engines.stepping import Step, StepTimes
-from taktd.runtime.execution.forecast import Forecast
-from taktd.runtime.execution.schedule import MAX_WAITING, Schedule, Waiting
+from taktd.runtime.scheduling.forecast import Forecast
+from taktd.runtime.scheduling.schedule import MAX_WAITING, Schedule, Waiting
 
 
 @dataclass(eq=False)
@@ -166,5 +166,5 @@ def test_a_step_that_was_slow_for_a_while_gets_another_chance():
     assert times.expected_s(step) == 0.1
     times.add(step, 0.9)
     assert times.longest() == ("stage", 0.9)
-    times.hope_for_the_best()
+    times.reset_to_fastest()
     assert times.expected_s(step) == 0.1

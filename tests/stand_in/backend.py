@@ -8,7 +8,7 @@ import torch
 
 from stand_in.operators import torch_dtype
 from stand_in.plan import Plan, check_operators
-from taktd.engines.backends.gpu.backend import GpuBackend
+from taktd.engines.backends.cuda.backend import GpuBackend
 
 
 class StandInBackend(GpuBackend):

@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
-from taktd.engines.backends.gpu.bandwidth import BLOCK_BYTES
-from taktd.engines.backends.gpu.buffers import allocate, pinned_like
-from taktd.engines.backends.gpu.capture import CudaGraph
-from taktd.engines.backends.gpu.driver import CudaCallError
+from taktd.engines.backends.cuda.bandwidth import BLOCK_BYTES
+from taktd.engines.backends.cuda.buffers import allocate, pinned_like
+from taktd.engines.backends.cuda.capture import CudaGraph
+from taktd.engines.backends.cuda.driver import CudaCallError
 from taktd.engines.errors import OutOfMemoryError
 
 _BYTE = np.dtype(np.uint8)

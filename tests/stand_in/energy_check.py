@@ -23,7 +23,7 @@ def energy(rig, settling_s=3.0, busy_s=10.0):
     except SensorError as cause:
         raise NotRun(str(cause)) from cause
     with rig.loaded(SIM_POLICY["fp32"]) as model, tempfile.TemporaryDirectory() as root:
-        model.prove()
+        model.self_test()
         observation, chunks = read_case(model.bundle.case_files[0]).observation, 0
         time.sleep(settling_s)  # The warm-up's draw is not the idle power.
         # With no /sys, NVML is the only sensor.

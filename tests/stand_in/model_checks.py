@@ -7,9 +7,9 @@ from stand_in.rig import ANY_CAMERAS, NotRun
 from support import LEROBOT, STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case, load, training_statistic
 from support.family import assert_lerobots, family_case
 from support.model import iou, masks_of, oracle_case, relative_error, run
-from taktd.engines.backends.gpu.runner import MAX_PROGRAMS
-from taktd.engines.policy.guidance import Prefix
-from taktd.engines.segmentation.prompts import Prompt
+from taktd.engines.backends.cuda.runner import MAX_PROGRAMS
+from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.kinds.segmentation.prompts import Prompt
 
 SIGMA = training_statistic("default", "action.std")
 # The first request is the one that is captured, so the others show that a replay reads its own inputs.
@@ -109,7 +109,7 @@ def worlds(rig):
 
 def _verified(rig, folder, name):
     with rig.loaded(folder) as model:
-        figures = model.prove().figures
+        figures = model.self_test().figures
     listed = ", ".join(f"{key} {value:.2g}" for key, value in figures.items() if value is not None)
     return f"{name} passes its own verification in {model.variant.precision}: {listed}."
 

@@ -9,7 +9,7 @@ from support import TOP, WRIST, copy_checkpoint, make_bundle
 from support.family import CHECKPOINTS, make_family_bundle
 from support.gpu import make_gpu_bundle
 from support.model import FAMILIES, make_model_bundle
-from taktd.engines.backends.gpu.driver import probe_gpu
+from taktd.engines.backends.cuda.driver import probe_gpu
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError
 from taktd.engines.model import load_model
@@ -30,7 +30,7 @@ class Rig:
         try:
             self.gpu = probe_gpu()
             self._device_class = getattr(
-                import_module(f"taktd.engines.backends.gpu.{DEVICES[device_name]}"), device_name
+                import_module(f"taktd.engines.backends.cuda.{DEVICES[device_name]}"), device_name
             )
         except (BackendError, ImportError) as cause:
             raise NotRun(str(cause)) from cause

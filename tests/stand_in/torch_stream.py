@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 
-from taktd.engines.backends.gpu.driver import CudaCallError, bindings, checked
+from taktd.engines.backends.cuda.driver import CudaCallError, bindings, checked
 
 
 def device_bytes(address, size_bytes):

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 from taktd.engines.backends import select_backend
 from taktd.engines.bundle.store import open_bundle, record_files
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.model import Model
 from taktd.engines.quantize.calibration import ChannelStatistics
 

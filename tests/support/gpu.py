@@ -12,10 +12,10 @@ from support import ROOT, STATE, TOP, copy_checkpoint
 from taktd.engines.backends import select_backend
 from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
-from taktd.engines.imported.bundle import import_model
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.model import Model
 
 PLAN_BACKENDS = ("tensorrt", "tensorrt-rtx")

@@ -10,10 +10,10 @@ from support import DATA, STATE, TOP
 from support.gpu import save_onnx
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
-from taktd.engines.imported.bundle import import_model
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.model import BackgroundModel
 from taktd.engines.stepping import finish
 from taktd.engines.verify.cases import read_arrays

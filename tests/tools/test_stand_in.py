@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 import doubles  # noqa: E402
 from doubles.gpu import GPU  # noqa: E402
 from doubles.nvml import install_nvml  # noqa: E402
-from taktd.engines.backends.gpu.driver import CudaCallError  # noqa: E402
+from taktd.engines.backends.cuda.driver import CudaCallError  # noqa: E402
 
 
 class AsInACapture(TorchDispatchMode):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.convert.imported.model_file import read_model_file
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.tensorrt_rules import NEWEST, violations
-from taktd.engines.imported.model_file import read_model_file
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

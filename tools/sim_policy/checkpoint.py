@@ -10,9 +10,9 @@ import torch
 from safetensors.numpy import save_file
 
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.families.keypoint_flow import Sizes
 from taktd.engines.verify.cases import Case, case_files, read_case, write_case
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, HZ, JOINTS, STATE, STATE_NAMES, TASKS

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from taktd.engines.builtin import SIM_SEGMENTER
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, LABELS
 from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED

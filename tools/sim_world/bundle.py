@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from taktd.engines.builtin import SIM_WORLD
-from taktd.engines.conversion.convert import convert
-from taktd.engines.conversion.options import ConvertOptions
+from taktd.engines.convert.convert import convert
+from taktd.engines.convert.options import ConvertOptions
 from taktd.robots.sim.tasks import CAMERA, HZ, JOINTS, STATE, STATE_NAMES
 from tools.sim_world.networks import LATENT, Decoder, Dynamics, Encoder, as_pixels, encode_all
 from tools.training import export

@@ -5,22 +5,22 @@ from functools import partial
 import numpy as np
 
 from taktd.engines.arrays import Floats
-from taktd.engines.bundle.policy_spec import ImageSize, PolicySpec, Solver
-from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import processors_without_text
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.tensors import Tensors
-from taktd.engines.checkpoint.weights import read_weights
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
+from taktd.engines.families.blocks import layers, resnet
+from taktd.engines.families.blocks.flow import step_input
+from taktd.engines.families.blocks.image import camera_frames
+from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.checkpoint.processors import processors_without_text
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.weights import read_weights
 from taktd.engines.families.diffusion.config import DiffusionConfig
 from taktd.engines.families.diffusion.schedule import next_sample
 from taktd.engines.families.diffusion.unet import UNet
-from taktd.engines.families.recipe import Recipe, StageRecipe
-from taktd.engines.graph import layers, resnet
+from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.flow import step_input
-from taktd.engines.graph.image import camera_frames
+from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec, Solver
 
 
 def read(source: Source, hints: Hints) -> Recipe:
@@ -47,7 +47,7 @@ def read(source: Source, hints: Hints) -> Recipe:
         StageRecipe("vision", "encode", partial(_vision_graph, tensors / "diffusion.rgb_encoder", unet, spec)),
         StageRecipe("step", "step", partial(_step_graph, unet, spec)),
     ]
-    return Recipe("diffusion", spec, {}, stages, tensors, interface.notes)
+    return policy_recipe("diffusion", spec, {}, stages, tensors, interface.notes)
 
 
 def _vision_graph(tensors: Tensors, unet: UNet, spec: PolicySpec, portable: bool) -> Graph:

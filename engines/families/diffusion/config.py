@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from taktd.engines.checkpoint.config import NoEffect, NormalizationMode, OnlyCamerasAndState
-from taktd.engines.graph.resnet import ResNetName
+from taktd.engines.families.blocks.resnet import ResNetName
+from taktd.engines.families.checkpoint.config import NoEffect, NormalizationMode, OnlyCamerasAndState
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
 

@@ -11,10 +11,10 @@ from itertools import pairwise
 import numpy as np
 
 from taktd.engines.arrays import Array, Floats
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.diffusion.config import FINAL_GROUPS, DiffusionConfig
 from taktd.engines.families.diffusion.schedule import timesteps
-from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph, Value
 
 _NORM_EPS = 1e-5

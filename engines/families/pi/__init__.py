@@ -4,18 +4,18 @@ import re
 from functools import partial
 from typing import Any
 
-from taktd.engines.bundle.policy_spec import Images, ImageSize, PolicySpec, Solver
-from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import PREPROCESSOR, Processors, instruction_of, read_processors
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.tokenizer import read_tokenizer
-from taktd.engines.checkpoint.weights import read_weights
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
+from taktd.engines.families.blocks.image import resize_graph
+from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.checkpoint.processors import PREPROCESSOR, Processors, instruction_of, read_processors
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.tokenizer import read_tokenizer
+from taktd.engines.families.checkpoint.weights import read_weights
 from taktd.engines.families.pi.config import PiConfig
 from taktd.engines.families.pi.graphs import PiModel
-from taktd.engines.families.recipe import Recipe, StageRecipe, vision_stage
-from taktd.engines.graph.image import resize_graph
+from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
+from taktd.engines.kinds.policy.spec import Images, ImageSize, PolicySpec, Solver
 
 
 def read(source: Source, hints: Hints) -> Recipe:
@@ -42,7 +42,7 @@ def read(source: Source, hints: Hints) -> Recipe:
         ),
         StageRecipe("step", "step", model.step_graph),
     ]
-    return Recipe(config.type, spec, _tokenizer(processors, hints), stages, tensors, interface.notes)
+    return policy_recipe(config.type, spec, _tokenizer(processors, hints), stages, tensors, interface.notes)
 
 
 def _usual_name(name: str, is_pi05: bool) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt, model_validator
 
-from taktd.engines.checkpoint.config import NoEffect
+from taktd.engines.families.checkpoint.config import NoEffect
 from taktd.engines.families.flow_config import FlowConfig
 
 _Variant = Literal["gemma_300m", "gemma_2b"]

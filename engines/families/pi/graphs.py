@@ -11,16 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.arrays import Array
-from taktd.engines.bundle.policy_spec import PolicySpec
-from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.errors import CheckpointError
+from taktd.engines.families.blocks import decoder, flow, instruction, layers
+from taktd.engines.families.blocks.cache import Cache
+from taktd.engines.families.blocks.decoder import DecoderConfig, GemmaConfig
+from taktd.engines.families.blocks.rotary import Rotary
+from taktd.engines.families.blocks.siglip import SiglipConfig, siglip
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.pi.config import PiConfig
-from taktd.engines.graph import decoder, flow, instruction, layers
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.cache import Cache
-from taktd.engines.graph.decoder import DecoderConfig, GemmaConfig
-from taktd.engines.graph.rotary import Rotary
-from taktd.engines.graph.siglip import SiglipConfig, siglip
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 _VISION_HEADS = 16
 _ROTARY_WAVELENGTH = 10_000

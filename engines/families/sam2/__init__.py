@@ -3,16 +3,16 @@
 from functools import partial
 
 from taktd.engines.bundle.background_spec import Picture, Prompting, SegmentationSpec
-from taktd.engines.bundle.policy_spec import ImageSize
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.recipe import BackgroundRecipe, StageRecipe
+from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.recipe import Recipe, StageRecipe
 from taktd.engines.families.sam2.config import Config, Preprocessor
 from taktd.engines.families.sam2.decoder import MAX_POINTS, prompt_graph
 from taktd.engines.families.sam2.hiera import image_stages
+from taktd.engines.kinds.policy.spec import ImageSize
 
 _UNUSED = (
     # The video tracker.
@@ -24,7 +24,7 @@ _UNUSED = (
 )
 
 
-def read(source: Source, hints: Hints) -> BackgroundRecipe:
+def read(source: Source, hints: Hints) -> Recipe:
     hints.refuse_all_but("SAM 2")
     config = parse(Config, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
     preprocessor, decoder, side = _read_preprocessor(source), config.mask_decoder_config, config.size_px
@@ -43,7 +43,7 @@ def read(source: Source, hints: Hints) -> BackgroundRecipe:
         ),
     )
     prompt = StageRecipe("prompt", "prompt", partial(prompt_graph, tensors, config))
-    return BackgroundRecipe("sam2", spec, [*image_stages(tensors, config, preprocessor), prompt], tensors)
+    return Recipe("sam2", spec, [*image_stages(tensors, config, preprocessor), prompt], tensors)
 
 
 def _read_preprocessor(source: Source) -> Preprocessor:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks import layers, portable
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.sam2.config import Config, MaskDecoder
 from taktd.engines.families.sam2.hiera import nested_order
-from taktd.engines.graph import layers, portable
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.segmentation.promptable import END, SPARE_SLOTS, UNUSED
+from taktd.engines.kinds.segmentation.promptable import END, SPARE_SLOTS, UNUSED
 
 MAX_POINTS = 16
 _SLOTS = MAX_POINTS + SPARE_SLOTS

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 
 from taktd.engines.arrays import Array
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.blocks.image import normalized_frame
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.recipe import StageRecipe
 from taktd.engines.families.sam2.config import Backbone, Config, Preprocessor
-from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.image import normalized_frame
 
 
 @dataclass(frozen=True)

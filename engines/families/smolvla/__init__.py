@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
-from taktd.engines.bundle.policy_spec import ALOHA_JOINT_COUNT, Images, ImageSize, PolicySpec, Solver
-from taktd.engines.checkpoint.config import ACTION
-from taktd.engines.checkpoint.interface import Hints, Interface
-from taktd.engines.checkpoint.processors import (
+from taktd.engines.documents import parse
+from taktd.engines.errors import CheckpointError
+from taktd.engines.families.blocks.image import resize_graph
+from taktd.engines.families.checkpoint.config import ACTION
+from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.checkpoint.processors import (
     PREPROCESSOR,
     Processors,
     TokenizerStep,
@@ -14,18 +16,16 @@ from taktd.engines.checkpoint.processors import (
     instruction_of,
     read_processors,
 )
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.statistics import EMBEDDED_PATTERN
-from taktd.engines.checkpoint.tensors import Tensors
-from taktd.engines.checkpoint.tokenizer import read_tokenizer
-from taktd.engines.checkpoint.weights import read_weights
-from taktd.engines.documents import parse
-from taktd.engines.errors import CheckpointError
-from taktd.engines.families.recipe import Recipe, StageRecipe, vision_stage
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.statistics import EMBEDDED_PATTERN
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.tokenizer import read_tokenizer
+from taktd.engines.families.checkpoint.weights import read_weights
+from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
 from taktd.engines.families.smolvla import graphs
 from taktd.engines.families.smolvla.architecture import Architecture
 from taktd.engines.families.smolvla.config import BackboneConfig, SmolVLAConfig
-from taktd.engines.graph.image import resize_graph
+from taktd.engines.kinds.policy.spec import ALOHA_JOINT_COUNT, Images, ImageSize, PolicySpec, Solver
 
 _IMAGE_MARKERS = ("<fake_token_around_image>", "<global-img>")
 
@@ -58,7 +58,7 @@ def read(source: Source, hints: Hints) -> Recipe:
         StageRecipe("prefix", "encode", partial(graphs.prefix_graph, tensors, model)),
         StageRecipe("step", "step", partial(graphs.step_graph, tensors, model)),
     ]
-    return Recipe("smolvla", spec, tokenizer, stages, tensors, interface.notes)
+    return policy_recipe("smolvla", spec, tokenizer, stages, tensors, interface.notes)
 
 
 def _processors(source: Source, config: SmolVLAConfig, tensors: Tensors) -> Processors:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from taktd.engines.bundle.policy_spec import PolicySpec
-from taktd.engines.checkpoint.config import ACTION, STATE
 from taktd.engines.errors import CheckpointError
+from taktd.engines.families.blocks.decoder import DecoderConfig
+from taktd.engines.families.checkpoint.config import ACTION, STATE
 from taktd.engines.families.smolvla.config import BackboneConfig, SmolVLAConfig
-from taktd.engines.graph.decoder import DecoderConfig
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 BACKBONE = "model.vlm_with_expert.vlm.model"
 """Where a checkpoint keeps the backbone's weights."""

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from taktd.engines.checkpoint.config import NoEffect, NormalizationMode
+from taktd.engines.families.blocks.decoder import DecoderConfig
+from taktd.engines.families.blocks.siglip import SiglipConfig
+from taktd.engines.families.checkpoint.config import NoEffect, NormalizationMode
 from taktd.engines.families.flow_config import FlowConfig
-from taktd.engines.graph.decoder import DecoderConfig
-from taktd.engines.graph.siglip import SiglipConfig
 
 
 class SmolVLAConfig(FlowConfig):

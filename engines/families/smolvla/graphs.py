@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks import decoder, flow, layers
+from taktd.engines.families.blocks.cache import Cache
+from taktd.engines.families.blocks.siglip import siglip
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.smolvla import sequence
 from taktd.engines.families.smolvla.architecture import BACKBONE, Architecture
-from taktd.engines.graph import decoder, flow, layers
 from taktd.engines.graph.builder import Graph
-from taktd.engines.graph.cache import Cache
-from taktd.engines.graph.siglip import siglip
 
 _EXPERT = "model.vlm_with_expert.lm_expert"
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.arrays import Array, Floats
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks import instruction, layers
+from taktd.engines.families.blocks.rotary import Rotary
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.smolvla.architecture import BACKBONE, Architecture
-from taktd.engines.graph import instruction, layers
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.rotary import Rotary
 
 # LeRobot rotates with its own constant, not with the backbone's rope_theta.
 _ROTARY_WAVELENGTH = 10_000

@@ -6,15 +6,15 @@ from typing import Literal
 from pydantic import Field, PositiveInt, model_validator
 
 from taktd.engines.bundle.background_spec import Latent, WorldCamera, WorldSpec
-from taktd.engines.bundle.policy_spec import ImageSize
-from taktd.engines.checkpoint.config import NoEffect, Strict
-from taktd.engines.checkpoint.interface import Hints
-from taktd.engines.checkpoint.source import Source
-from taktd.engines.checkpoint.tensors import Tensors
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.recipe import BackgroundRecipe, latent_space_of
+from taktd.engines.families.checkpoint.config import NoEffect, Strict
+from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.recipe import Recipe, latent_space_of
 from taktd.engines.families.wan_vae.chain import Chain
+from taktd.engines.kinds.policy.spec import ImageSize
 
 _INPUT = "video"
 _DEFAULT_SIZE = (256, 256)
@@ -51,7 +51,7 @@ class _Config(Strict):
         return self
 
 
-def read(source: Source, hints: Hints) -> BackgroundRecipe:
+def read(source: Source, hints: Hints) -> Recipe:
     hints.refuse_all_but("the Wan VAE", "size", "rename")
     inside = "" if source.find("config.json") else "vae/"
     document = {key: value for key, value in source.json(f"{inside}config.json").items() if not key.startswith("_")}
@@ -76,7 +76,7 @@ def read(source: Source, hints: Hints) -> BackgroundRecipe:
     )
     stages = [*_encoder(tensors, config, height, width).stages, *_decoder(tensors, config, latent).stages]
     notes = [] if hints.size else [f"It takes frames of {height}x{width}. --size sets another size."]
-    return BackgroundRecipe("wan_vae", spec, stages, tensors, notes)
+    return Recipe("wan_vae", spec, stages, tensors, notes)
 
 
 def _encoder(tensors: Tensors, config: _Config, height: int, width: int) -> Chain:

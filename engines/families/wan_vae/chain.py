@@ -10,12 +10,12 @@ from functools import partial
 import numpy as np
 
 from taktd.engines.bundle.manifest import Rate, Role
-from taktd.engines.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.blocks.image import normalized_frame
+from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.recipe import StageRecipe
-from taktd.engines.graph import layers
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.graph.image import normalized_frame
-from taktd.engines.policy.wiring import HISTORY, NEXT
+from taktd.engines.kinds.policy.wiring import HISTORY, NEXT
 
 _Shape = tuple[int, int, int]
 _Body = Callable[["_Layers", Value], Value | Sequence[Value]]

@@ -22,13 +22,13 @@ from support import (
 )
 from support.gpu import GPU_BACKENDS, LOWER_PRECISIONS, TOY_OBSERVATION, toy_bundle
 from taktd.engines.backends import select_backend
+from taktd.engines.backends.cuda.runner import MAX_PROGRAMS
 from taktd.engines.backends.emulation import EmulatingBackend
-from taktd.engines.backends.gpu.runner import MAX_PROGRAMS
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError, FormatError, InferenceError, InputError
+from taktd.engines.kinds.policy.guidance import Prefix
 from taktd.engines.model import Model
-from taktd.engines.policy.guidance import Prefix
 
 SIGMA = training_statistic("default", "action.std")
 
@@ -93,7 +93,7 @@ def test_guidance_is_lerobots_and_leaves_nothing_behind(running, gpu_bundle, obs
 def test_each_precision_passes_its_own_verification(running, gpu_bundle, precision):
     with running(gpu_bundle(precision)) as model:
         assert model.variant.precision == precision
-        assert model.prove().action_rms_sigma > 1e-5, "it ran in float32"
+        assert model.self_test().action_rms_sigma > 1e-5, "it ran in float32"
 
 
 def test_an_answer_is_repeatable_and_is_not_overwritten_by_the_next(running, gpu_bundle, observation, noise):
@@ -136,7 +136,7 @@ def test_two_models_take_turns_in_a_worker_thread(running, gpu_bundle):
         with running(gpu_bundle(), SIM_POLICY["fp32"]) as (arm, built_in):
             for _ in range(2):
                 assert_answers(arm.policy)
-                assert built_in.prove().passed
+                assert built_in.self_test().passed
 
     with ThreadPoolExecutor(1) as worker:
         worker.submit(work).result()

@@ -29,7 +29,7 @@ def test_on_tensorrt_a_request_is_one_graph_and_one_sleeping_wait_with_or_withou
 ):
     gpu.set(**device)
     if not has_pycuda:
-        monkeypatch.delitem(sys.modules, "taktd.engines.backends.gpu.pycuda_device", raising=False)
+        monkeypatch.delitem(sys.modules, "taktd.engines.backends.cuda.pycuda_device", raising=False)
         for module in ("pycuda", "pycuda.driver"):
             monkeypatch.setitem(sys.modules, module, None)
     with loaded_on(name, gpu_bundle()) as model:

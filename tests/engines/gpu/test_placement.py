@@ -10,17 +10,17 @@ from doubles.gpu import ADA, ORIN, THOR
 from support import ROOT, edited_json
 from support.gpu import TOY_MANIFEST, loaded_on, toy_bundle
 from taktd.engines.backends import placement
-from taktd.engines.backends.gpu import memory
-from taktd.engines.backends.gpu.plan_cache import cache_folder, read_entry
-from taktd.engines.backends.placement import Placement, Wishes
+from taktd.engines.backends.cuda import memory
+from taktd.engines.backends.placement import BackendOptions, Placement
+from taktd.engines.backends.tensorrt.plan_cache import cache_folder, read_entry
 from taktd.engines.bundle.store import open_bundle
+from taktd.engines.convert.imported.bundle import import_model
 from taktd.engines.documents import tomllib
 from taktd.engines.errors import BackendError, BundleError, FormatError, OutOfMemoryError
-from taktd.engines.imported.bundle import import_model
 
 
-def choose(folder, backend="auto", **wishes):
-    return Placement([open_bundle(folder)], Wishes(backend, **wishes)).choices[0]
+def choose(folder, backend="auto", **options):
+    return Placement([open_bundle(folder)], BackendOptions(backend, **options)).choices[0]
 
 
 def test_auto_goes_down_the_list_and_says_why(gpu, gpu_bundle, monkeypatch):
@@ -42,7 +42,7 @@ def test_auto_goes_down_the_list_and_says_why(gpu, gpu_bundle, monkeypatch):
 
 
 def test_each_bundle_gets_its_own_best(gpu, gpu_bundle, int8_bundle):
-    both, cpu_only = Placement([open_bundle(gpu_bundle("int8")), open_bundle(int8_bundle)], Wishes()).choices
+    both, cpu_only = Placement([open_bundle(gpu_bundle("int8")), open_bundle(int8_bundle)], BackendOptions()).choices
     assert (both.backend.name, cpu_only.backend.name, cpu_only.leaves_a_gpu_unused) == ("tensorrt", "cpu", True)
 
 
@@ -153,9 +153,12 @@ def weighing(tmp_path):
 def test_models_that_fit_alone_may_not_fit_together(gpu, gpu_bundle, int8_bundle, weighing):
     gpu.set(memory_bytes=int(6e9))
     large, on_cpu = weighing(gpu_bundle(), 1), weighing(int8_bundle, 1)
-    with Placement([large, on_cpu], Wishes()):
+    with Placement([large, on_cpu], BackendOptions()):
         pass
-    with pytest.raises(OutOfMemoryError, match=r"at least 8.13 GB.*6.00 GB"), Placement([large, large], Wishes()):
+    with (
+        pytest.raises(OutOfMemoryError, match=r"at least 8.13 GB.*6.00 GB"),
+        Placement([large, large], BackendOptions()),
+    ):
         pass
     assert gpu.calls["build"] == 0
 
@@ -167,9 +170,12 @@ def test_with_unified_memory_the_cpus_models_count_and_the_page_cache_does_not(
     monkeypatch.setattr(memory, "MEMINFO", tmp_path / "meminfo")
     memory.MEMINFO.write_text("MemTotal: 7800000 kB\nMemFree: 900000 kB\nMemAvailable: 6000000 kB\n")
     large, on_cpu = weighing(gpu_bundle(), 1), weighing(int8_bundle, 1)
-    with Placement([large], Wishes()):
+    with Placement([large], BackendOptions()):
         pass
-    with pytest.raises(OutOfMemoryError, match=r"9.13 GB.*6.14 GB.*shares with"), Placement([large, on_cpu], Wishes()):
+    with (
+        pytest.raises(OutOfMemoryError, match=r"9.13 GB.*6.14 GB.*shares with"),
+        Placement([large, on_cpu], BackendOptions()),
+    ):
         pass
 
 

@@ -9,11 +9,12 @@ import pytest
 from doubles.gpu import ADA, ORIN
 from support.gpu import PLAN_BACKENDS, TOY_OBSERVATION, loaded_on, toy_bundle
 from taktd.engines.backends import select_backend
-from taktd.engines.backends.gpu import memory
-from taktd.engines.backends.gpu.plan_cache import cache_folder
+from taktd.engines.backends.cuda import memory
+from taktd.engines.backends.tensorrt.plan_cache import cache_folder
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError, BundleError, DeviceError, OutOfMemoryError
 from taktd.engines.model import Model
+from taktd.engines.progress import Activity, Progress, ProgressEvent
 
 # Resize, the two adapters, the model and the integrator.
 STAGES = 5
@@ -57,7 +58,7 @@ def test_tensorrt_rtx_keeps_plans_of_its_own_and_the_kernels_that_it_compiled(gp
 
 def test_the_kernels_are_on_disk_before_the_model_is_closed(gpu, tmp_path):
     with loaded_on("tensorrt-rtx", toy_bundle(tmp_path / "toy")) as model:
-        model.prove()
+        model.self_test()
         assert len(list(cache_folder().glob("*.kernels"))) == STAGES
 
 
@@ -151,14 +152,14 @@ def test_a_failed_build_gives_tensorrts_reason(gpu, builds, call, kind, phrase):
 def test_progress_is_shown_and_an_interrupt_ends_the_build(gpu, tmp_path):
     steps = []
 
-    def progress(step):
-        steps.append(step)
+    def progress(event):
+        steps.append(event)
         if len(steps) == 2:
             raise KeyboardInterrupt
 
     with closing(select_backend("tensorrt")) as backend, pytest.raises(KeyboardInterrupt):
-        Model.load(open_bundle(toy_bundle(tmp_path / "toy")), backend, progress)
-    assert steps[1] == "Building resize: Computing profile costs, 1 of 2"
+        Model.load(open_bundle(toy_bundle(tmp_path / "toy")), backend, Progress(progress))
+    assert steps[1] == ProgressEvent("Building resize: Computing profile costs, 1 of 2", Activity.BUILDING_ENGINE)
     assert not cache_folder().exists()
 
 

@@ -7,15 +7,15 @@ from onnx import TensorProto, helper
 
 from support import ROOT
 from support.gpu import save_onnx, toy_onnx
-from taktd.engines.backends.gpu import memory
-from taktd.engines.backends.gpu.driver import Gpu
-from taktd.engines.backends.gpu.plan_cache import read_entry
-from taktd.engines.backends.gpu.rtx_backend import RtxPlans, rtx_for
-from taktd.engines.backends.gpu.trt_engine import FUSED_ATTENTION
+from taktd.engines.backends.cuda import memory
+from taktd.engines.backends.cuda.driver import Gpu
+from taktd.engines.backends.tensorrt.engine import FUSED_ATTENTION
+from taktd.engines.backends.tensorrt.plan_cache import read_entry
+from taktd.engines.backends.tensorrt.rtx import RtxPlans, rtx_for
 from taktd.engines.bundle.store import open_bundle
-from taktd.engines.compiler.listing import kernels_in
+from taktd.engines.convert.compiler.listing import kernels_in
 from taktd.engines.errors import BackendError, BuildError
-from taktd.engines.progress import quiet
+from taktd.engines.progress import Progress, quiet
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -35,9 +35,9 @@ def plan_of(tmp_path, monkeypatch):
 def test_the_stages_of_a_bundle_build_once(plan_of, gpu_bundle):
     bundle, steps = open_bundle(gpu_bundle("fp16")), []
     graphs = [bundle.folder / stage.file for stage in bundle.variant_for("tensorrt-rtx").stages]
-    plans = [plan_of(graph, progress=steps.append) for graph in graphs]
+    plans = [plan_of(graph, progress=Progress(lambda event: steps.append(event.text))) for graph in graphs]
     assert sum("this happens once" in step for step in steps) == len(set(plans)) == len(graphs)
-    assert [plan_of(graph, progress=pytest.fail) for graph in graphs] == plans
+    assert [plan_of(graph, progress=Progress(lambda event: pytest.fail(event.text))) for graph in graphs] == plans
 
 
 @pytest.mark.parametrize("name", ["bundle_v2", "bundle_v3/head", "bundle_v3/world", "bundle_v3/colours"])

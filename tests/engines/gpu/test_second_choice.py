@@ -3,8 +3,8 @@
 import pytest
 
 from support.gpu import toy_bundle
-from taktd.engines.backends.gpu.plan_cache import cache_folder
-from taktd.engines.backends.placement import Placement, Wishes
+from taktd.engines.backends.placement import BackendOptions, Placement
+from taktd.engines.backends.tensorrt.plan_cache import cache_folder
 from taktd.engines.builtin import SIM_SEGMENTER
 from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError, BundleError, DeviceError, DeviceLostError, OutOfMemoryError
@@ -20,12 +20,12 @@ def toy(tmp_path):
     return toy_bundle(tmp_path / "toy")
 
 
-def proved(folder, backend="auto", device=None, **wishes):
+def proved(folder, backend="auto", device=None, **options):
     def prove(choice):
-        load_model(choice.bundle, choice.backend).prove()
+        load_model(choice.bundle, choice.backend).self_test()
         return choice
 
-    return Placement([open_bundle(folder)], Wishes(backend, **wishes), [device]).run(prove)
+    return Placement([open_bundle(folder)], BackendOptions(backend, **options), [device]).run(prove)
 
 
 @pytest.mark.parametrize(

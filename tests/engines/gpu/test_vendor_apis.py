@@ -85,12 +85,12 @@ def real_surface(folder, module, names):
 
 @pytest.mark.parametrize(
     ("trt", "objects", "skipped"),
-    [(tensorrt, _OBJECTS, ("rtx",)), (tensorrt_rtx, _RTX_OBJECTS, ("trt_backend", "pycuda"))],
+    [(tensorrt, _OBJECTS, ("rtx",)), (tensorrt_rtx, _RTX_OBJECTS, ("trt", "pycuda"))],
     ids=["tensorrt", "tensorrt-rtx"],
 )
 def test_the_backends_name_nothing_that_the_doubles_lack(trt, objects, skipped):
     modules, checked = {"trt": trt, "pycuda": pycuda, "cuda": cuda_bindings}, 0
-    for path in (ROOT / "engines/backends/gpu").glob("*.py"):
+    for path in (path for name in ("cuda", "tensorrt") for path in (ROOT / "engines/backends" / name).glob("*.py")):
         for node in () if path.stem.startswith(skipped) else ast.walk(ast.parse(path.read_text())):
             chain = (
                 re.fullmatch(r"(?:self\._)?(\w+)\.([\w.]+)", ast.unparse(node))

@@ -1,0 +1,91 @@
+"""TensorRT-RTX, for desktop GPUs. Its builder times nothing, and the kernels are compiled when a plan first runs."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from taktd.engines.backends.cuda.driver import Gpu
+from taktd.engines.backends.tensorrt.backend import PlanBackend, PlanRefusedError
+from taktd.engines.backends.tensorrt.building import PlanStore
+from taktd.engines.backends.tensorrt.library import Library, library_of
+from taktd.engines.backends.tensorrt.rtx_engine import RtxEngine
+from taktd.engines.errors import BackendError
+
+_log = logging.getLogger("taktd")
+
+_INSTALL = f"Run: {sys.executable} -m pip install 'taktd[rtx]'"
+_OLDEST = (1, 7)
+_DRIVER_FIX = "Update the driver, or replace every tensorrt-rtx-cu13 package with tensorrt-rtx-cu12"
+
+
+class RtxBackend(PlanBackend):
+    name = "tensorrt-rtx"
+
+    def __init__(self, gpu: Gpu, cuda_graphs: bool = True, *, must_keep_plans: bool = False) -> None:
+        library = rtx_for(gpu)
+        super().__init__(gpu, cuda_graphs, library, RtxPlans(library, gpu, must_keep_plans), _DRIVER_FIX)
+
+    def _new_engine(self, name: str, plan: memoryview, entry: Path | None, stream_handle: int) -> RtxEngine:
+        assert entry is not None
+        trt = self._trt
+        validity, diagnostics = self._runtime.get_engine_validity(plan)
+        if validity == trt.EngineValidity.INVALID:
+            known = trt.EngineInvalidityDiagnostics.__members__.items()
+            causes = [cause for cause, bit in known if diagnostics & int(bit)]
+            reasons = ", ".join(causes) or self.library.take_errors() or "no reason given"
+            fix = f" {_DRIVER_FIX}." if "OLD_CUDA_DRIVER" in causes else ""
+            raise PlanRefusedError(f"TensorRT-RTX refuses the plan of {name}: {reasons}.{fix}")
+        if validity == trt.EngineValidity.SUBOPTIMAL:
+            _log.warning("TensorRT-RTX says that the plan of %s may be slow on this GPU", name)
+        return RtxEngine(
+            self.library, name, self._runtime.deserialize_cuda_engine(plan), stream_handle, self._plans, entry
+        )
+
+
+class RtxPlans(PlanStore):
+    @contextmanager
+    def _configured(self, config: Any) -> Iterator[None]:
+        # Otherwise a context may allocate while it runs, which a CUDA graph cannot record.
+        config.set_flag(self._trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        # By default a plan serves three generations of GPU, and may use only the formats that all of them have.
+        config.num_compute_capabilities = 1
+        target = _capability_of(self._trt, self._gpu)
+        self._library.checked(config.set_compute_capability(target, 0), f"build for {self._gpu.architecture}")
+        yield
+
+
+def rtx_for(gpu: Gpu) -> Library:
+    """Raises a BackendError that names the fix, unless it is installed and can use that GPU."""
+    described = f"{gpu.name} ({gpu.architecture})"
+    if gpu.unified_memory and gpu.capability < (12, 0):  # A GB10 has unified memory too.
+        raise BackendError(f"TensorRT-RTX does not run on a Jetson, such as {described}. Use --backend tensorrt")
+    if gpu.capability < (8, 0):
+        raise BackendError(
+            f"TensorRT-RTX has no float32 products before Ampere, and this is {described}. "
+            "Use --backend tensorrt or cuda"
+        )
+    try:
+        trt = importlib.import_module("tensorrt_rtx")
+    except (ImportError, OSError) as cause:
+        raise BackendError(f"cannot import tensorrt_rtx ({cause}). {_INSTALL}") from cause
+    library = library_of(trt, "TensorRT-RTX")
+    version = tuple(map(int, trt.__version__.split(".")[:2]))
+    if version < _OLDEST or version[0] > _OLDEST[0]:
+        raise BackendError(f"{library} is installed, and taktd needs 1.7 or a later 1.x. {_INSTALL}")
+    if _capability_of(trt, gpu) is None:
+        raise BackendError(f"{library} does not support {described}. Use --backend tensorrt or cuda")
+    # Its runtime starts, and its builder builds, whatever the driver. Only the first plan to load would show it.
+    if gpu.cuda_version < (13, 0) and any(metadata.distributions(name="tensorrt_rtx_cu13_libs")):
+        raise BackendError(
+            f"{library} is built for CUDA 13, and the driver stops at CUDA {gpu.cuda_version[0]}. {_DRIVER_FIX}"
+        )
+    return library
+
+
+def _capability_of(trt: Any, gpu: Gpu) -> Any:
+    return trt.ComputeCapability.__members__.get("SM{}{}".format(*gpu.capability))

@@ -1,0 +1,1 @@
+"""The layers and blocks that several families share."""

@@ -1,0 +1,243 @@
+"""What a policy reads and returns, pieced together from its checkpoint, its dataset and the user's flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.families.checkpoint import statistics
+from taktd.engines.families.checkpoint.config import ACTION, IMAGE_PREFIX, STATE, Feature, PolicyConfig
+from taktd.engines.families.checkpoint.dataset import (
+    DatasetInfo,
+    action_space_of,
+    image_size,
+    read_dataset,
+    read_training_dataset,
+)
+from taktd.engines.families.checkpoint.processors import Processors
+from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.statistics import Normalizer
+from taktd.engines.kinds.policy.spec import (
+    Action,
+    ActionSpace,
+    Camera,
+    Images,
+    ImageSize,
+    PolicySpec,
+    Scaling,
+    Solver,
+    State,
+)
+
+EMPTY_CAMERA_PREFIX = f"{IMAGE_PREFIX}empty_camera_"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about a checkpoint. Each field is the `taktd convert` flag of that name."""
+
+    dataset: str | None = None
+    fps: float | None = None
+    joints: Sequence[str] | None = None
+    action_space: ActionSpace | None = None
+    rename: Mapping[str, str] = field(default_factory=dict)
+    optional_cameras: Sequence[str] = ()
+    statistics: str | None = None
+    unnormalized: Sequence[str] = ()
+    backbone: str | None = None
+    base: str | None = None
+    size: tuple[int, int] | None = None
+
+    def refuse_all_but(self, model: str, *allowed: str) -> None:
+        if given := [name for name, value in vars(self).items() if value and name not in allowed]:
+            flag = given[0].replace("_", "-").replace("cameras", "camera")
+            raise CheckpointError(f"--{flag} does not apply to {model}. Leave it out.")
+
+
+class Interface:
+    """Builds the parts of a policy's spec, and collects in `notes` what its user should know about them."""
+
+    def __init__(self, source: Source, config: PolicyConfig, processors: Processors, hints: Hints) -> None:
+        self.notes: list[str] = []
+        self._config = config
+        self._hints = hints
+        self._trained_rename, self._relative = processors.rename, processors.relative
+        self._dataset = self._find_dataset(source)
+        self.inputs, self._outputs = self._choose_statistics(processors)
+
+    def rename(self) -> dict[str, str]:
+        """The user's names come first, so that they are the ones that messages show."""
+        known = {*self._config.input_features, *self._trained_rename}
+        added = {
+            IMAGE_PREFIX + sent if IMAGE_PREFIX + sent in known else sent: self._input_named(target, "--rename")
+            for sent, target in self._hints.rename.items()
+        }
+        rename = added | {sent: target for sent, target in self._trained_rename.items() if sent not in added}
+        if cut_off := [name for name in self._config.input_features if name in added and name not in rename.values()]:
+            raise CheckpointError(f"--rename leaves no name for the model's {listing(cut_off)}; give it one too")
+        return rename
+
+    def cameras(self, features: Mapping[str, Feature]) -> list[Camera]:
+        """A camera is required if training had it. A fine-tune's config also lists its base model's cameras."""
+        in_dataset, sizes = self._dataset.cameras if self._dataset else {}, self._sizes_in_dataset()
+        real = {name for name in features if not name.startswith(EMPTY_CAMERA_PREFIX)}
+        trained = {self._renamed(name) for name in (*self.inputs.table, *in_dataset)} & set(features)
+        # With no statistics and no dataset to tell, the rename map alone cannot show that a camera was absent.
+        trained = trained | set(self._trained_rename.values()) if trained else real
+        if self._config.pretrained_path is None:  # No base model, so its statistics are lost rather than never made.
+            trained |= {name for name in real if self.inputs.modes.get(name, "IDENTITY") != "IDENTITY"}
+        optional = {self._input_named(name, "--optional-camera") for name in self._hints.optional_cameras}
+        if unseen := sorted(real - trained):
+            self.notes.append(f"Training did not use {listing(unseen)}, so a robot may leave it out.")
+        cameras = []
+        for name, feature in features.items():
+            stale = self._config.pretrained_path is not None or name in self._trained_rename.values()
+            size = sizes.get(name) or (None if stale else image_size(feature.shape))
+            scaling = self.inputs.scaling(name, 3) if name in trained else Scaling.identity(3)
+            required = name in trained and name not in optional
+            cameras.append(Camera(name=name, required=required, trained_size=size, scaling=scaling))
+        return cameras
+
+    def state(self) -> State:
+        declared = self._config.input_features[STATE].shape[0]
+        in_dataset = next((sent for sent, target in self._trained_rename.items() if target == STATE), STATE)
+        size = self.inputs.width(STATE) or (self._dataset and self._dataset.width(in_dataset)) or declared
+        if size != declared:
+            # LeRobot leaves the base model's input shapes in a fine-tune's config.
+            self.notes.append(f"The state had {size} values in training; config.json's {declared} is out of date.")
+        return State(
+            name=STATE,
+            size=size,
+            names=self._names_in_dataset(in_dataset, size),
+            scaling=self.inputs.scaling(STATE, size),
+            statistics=self.inputs.statistics(STATE, size),
+        )
+
+    def action(self, rows: int, execute_rows: int) -> Action:
+        size = self._config.output_features[ACTION].shape[0]
+        in_dataset = self._names_in_dataset(ACTION, size)
+        names = in_dataset if self._hints.joints is None else list(self._hints.joints)
+        if names is not None and not (len(set(names)) == len(names) == size and all(names)):
+            raise CheckpointError(f"--joints needs {size} different names, in the action's order; got {listing(names)}")
+        if names and in_dataset and _is_reordered(names, in_dataset):
+            raise CheckpointError(f"--joints names the action's columns, which training ordered {listing(in_dataset)}")
+        fps = self._hints.fps or (self._dataset.fps if self._dataset else None)
+        space = self._hints.action_space or (action_space_of(in_dataset) if in_dataset else None)
+        added = self._relative.joints(size) if self._relative else None
+        if added:
+            if self._hints.action_space not in (None, "absolute") or size > self._state_size():
+                raise CheckpointError(
+                    "its actions are added to the state, so they are absolute and the state must hold them"
+                )
+            space = "absolute"
+            self.notes.append("It was trained on relative actions. The daemon adds the state, and gives absolute ones.")
+        facts = {"joint names (--joints)": names, "control rate (--fps)": fps, "action space (--action-space)": space}
+        if unknown := [what for what, value in facts.items() if value is None]:
+            self.notes.append(f"Recorded as unknown: {', '.join(unknown)}.")
+        return Action(
+            size=size,
+            names=names,
+            scaling=self._outputs.scaling(ACTION, size, inverse=True),
+            statistics=self._outputs.statistics(ACTION, size),
+            rows=rows,
+            execute_rows=execute_rows,
+            fps=fps,
+            space=space,
+            added_to_state=added,
+        )
+
+    def spec_without_text(self, action: Action, solver: Solver, history: int | None = None) -> PolicySpec:
+        """For a model that is built for its cameras, each at the size that it had in training."""
+        self._hints.refuse_all_but(
+            self._config.type,
+            "dataset",
+            "fps",
+            "joints",
+            "action_space",
+            "rename",
+            "statistics",
+            "unnormalized",
+            "base",
+        )
+        sizes = self._sizes_in_dataset()
+        cameras = [
+            Camera(
+                name=name,
+                required=True,
+                trained_size=sizes.get(name) or image_size(feature.shape),
+                scaling=self.inputs.scaling(name, 3),
+            )
+            for name, feature in self._config.cameras.items()
+        ]
+        assert cameras[0].trained_size is not None
+        return PolicySpec(
+            cameras=cameras,
+            images=Images(size=cameras[0].trained_size, fit="as_trained"),
+            state=self.state(),
+            instruction=None,
+            rename=self.rename(),
+            action=action,
+            solver=solver,
+            joint_convention=None,
+            history=history,
+        )
+
+    def _sizes_in_dataset(self) -> dict[str, ImageSize | None]:
+        return {self._renamed(name): size for name, size in self._dataset.cameras.items()} if self._dataset else {}
+
+    def _state_size(self) -> int:
+        return self.inputs.width(STATE) or self._config.input_features[STATE].shape[0]
+
+    def _find_dataset(self, source: Source) -> DatasetInfo | None:
+        if self._hints.dataset is not None:
+            return read_dataset(self._hints.dataset)
+        try:
+            return read_training_dataset(source)
+        except CheckpointError as error:
+            self.notes.append(f"No metadata of the training dataset (--dataset): {error}")
+            return None
+
+    def _choose_statistics(self, processors: Processors) -> tuple[Normalizer, Normalizer]:
+        raw = {
+            name if name == ACTION else self._input_named(name, "--unnormalized") for name in self._hints.unnormalized
+        }
+        if raw:
+            self.notes.append(f"{listing(sorted(raw))} is not normalised, as --unnormalized asked.")
+        dataset = self._hints.statistics
+        known = statistics.datasets_in(processors.inputs.table) | statistics.datasets_in(processors.outputs.table)
+        if dataset is not None and dataset not in known:
+            raise CheckpointError(
+                f"--statistics {dataset}: the datasets in this checkpoint are {listing(sorted(known))}"
+            )
+
+        def chosen(normalizer: Normalizer) -> Normalizer:
+            table = statistics.select_dataset(normalizer.table, dataset) if dataset else normalizer.table
+            modes = {name: mode for name, mode in normalizer.modes.items() if name not in raw}
+            return replace(normalizer, table=table, modes=modes)
+
+        return chosen(processors.inputs), chosen(processors.outputs)
+
+    def _names_in_dataset(self, feature: str, size: int) -> list[str] | None:
+        if self._dataset is None:
+            return None
+        if (width := self._dataset.width(feature)) != size:
+            raise CheckpointError(
+                f"the dataset's {feature!r} has {width or 'no'} values but the policy's has {size}. "
+                "Give the dataset that it was trained on with --dataset."
+            )
+        return self._dataset.joint_names(feature)
+
+    def _renamed(self, name: str) -> str:
+        return self._trained_rename.get(name, name)
+
+    def _input_named(self, name: str, flag: str) -> str:
+        """The model's name for an input that the user named in full or without `observation.images.`."""
+        for candidate in (self._renamed(name), self._renamed(IMAGE_PREFIX + name)):
+            if candidate in self._config.input_features:
+                return candidate
+        raise CheckpointError(f"{flag}: the model has no input {name!r}, only {listing(self._config.input_features)}")
+
+
+def _is_reordered(names: Sequence[str], in_dataset: Sequence[str]) -> bool:
+    """Whether any name is that of another column, with or without `.pos`."""
+    given, trained = ([name.removesuffix(".pos") for name in group] for group in (names, in_dataset))
+    return any(name != column and name in trained for name, column in zip(given, trained, strict=True))

@@ -1,0 +1,73 @@
+"""From an instruction to token ids."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from taktd.engines.arrays import Array, Floats
+from taktd.engines.errors import BundleError, InputError
+from taktd.engines.kinds.policy.spec import Instruction
+
+# Longer text is refused without being tokenized.
+MAX_INSTRUCTION_CHARS = 8192
+_STATE_BINS = np.linspace(-1, 1, 257)[:-1]
+
+
+class InstructionEncoder:
+    def __init__(self, spec: Instruction | None, folder: Path) -> None:
+        self._spec = spec
+        if spec is None:
+            return
+        path = folder / spec.tokenizer
+        try:
+            tokenizer: Any = Tokenizer.from_file(str(path))
+            self._vocabulary_size = _vocabulary_size(json.loads(path.read_bytes()))
+            # From tokenizers 1.0 on, a tokenizer must be compiled before it can encode.
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        except Exception as cause:  # The library raises a bare Exception.
+            raise BundleError(f"cannot load the tokenizer {path}: {cause}") from cause
+
+    def count(self, text: str, state: Floats | None = None) -> int:
+        return len(self._ids(text, state))
+
+    def encode(self, text: str | Array, state: Floats | None = None) -> Array:
+        """Ids of shape (1, tokens), without padding. A model that reads no text has none. `state` is normalised."""
+        if self._spec is None:
+            return np.zeros((1, 0), np.int64)
+        name, limit = self._spec.name, self._spec.max_tokens
+        if not isinstance(text, str):
+            # On a GPU, an id beyond the table would read whatever lies there.
+            if (
+                self._spec.template
+                or not 0 < len(text) <= limit
+                or text.min() < 0
+                or text.max() >= self._vocabulary_size
+            ):
+                ids_too = "" if self._spec.template else f", or 1 to {limit} token ids below {self._vocabulary_size}"
+                raise InputError(f"{name!r}: expected text{ids_too}")
+            return text.astype(np.int64)[None]
+        if len(text) > MAX_INSTRUCTION_CHARS:
+            raise InputError(f"{name!r}: expected at most {limit} tokens, got {len(text)} characters. Shorten it.")
+        ids = self._ids(text, state)
+        if len(ids) > limit:
+            raise InputError(
+                f"{name!r}: expected at most {limit} tokens, got {len(ids)}. Shorten it; taktd never cuts it for you."
+            )
+        return np.array([ids], np.int64)
+
+    def _ids(self, text: str, state: Floats | None) -> list[int]:
+        ending = self._spec.ending if self._spec else ""
+        if self._spec and self._spec.template:
+            assert state is not None
+            task, bins = text.strip().replace("_", " ").replace("\n", " "), np.digitize(state, _STATE_BINS) - 1
+            text, ending = f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: ", ""
+        return list(self._tokenizer.encode(text if text.endswith(ending) else text + ending).ids)
+
+
+def _vocabulary_size(definition: dict[str, Any]) -> int:
+    """From version 1.0 on, the library does not say."""
+    added = (token["id"] + 1 for token in definition.get("added_tokens", ()))
+    return int(max([len(definition["model"]["vocab"]), *added]))
