@@ -11,3 +11,5 @@ Frame = NDArray[np.uint8]
 """One RGB image: (height, width, 3)."""
 Shape = tuple[int | None, ...]
 """None stands for an axis of any length."""
+Tensors = dict[str, Array]
+"""Arrays by the names that a graph gives them."""

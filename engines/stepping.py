@@ -15,6 +15,8 @@ _FIRST = "prepare"
 
 
 class Step(NamedTuple):
+    """A piece of work after which something more urgent may preempt the request."""
+
     name: str
     size_class: int = 0
     """Tells apart the runs of a step whose time grows with the request."""
@@ -29,7 +31,7 @@ Steps = Generator[Step, None, Result]
 
 
 class StepTimes:
-    """How long each step of one model takes on its device."""
+    """The recent durations of each step of one model on its device."""
 
     def __init__(self) -> None:
         self._recent_s: dict[Step, deque[float]] = {}
@@ -56,12 +58,14 @@ class StepTimes:
         return max(((step.name, seconds) for step, seconds in times_s.items()), key=lambda pair: pair[1], default=None)
 
     def reset_to_fastest(self) -> None:
-        """A step that was slow on a busy machine would never be tried again, and so never be found fast."""
+        """Or a step that was slow on a busy machine would never be tried again, and so never be found fast."""
         for step, best_s in list(self._best_s.items()):
             self._recent_s[step] = deque([best_s], _REMEMBERED_RUNS)
 
 
 class Stepper(Generic[Result]):
+    """A request's steps, done and timed one at a time."""
+
     result: Result
 
     def __init__(self, steps: Steps[Result], times: StepTimes, request_size: int = 0) -> None:

@@ -4,6 +4,8 @@ Every row is state + offset + 0.001 * noise + 0.001 * the frame's mean level, wi
 A first joint above LOOPS_FROM makes it loop a thousand times for each unit more, so it can be made slow, or hang.
 """
 
+from taktd.engines.convert.pipeline import convert
+from taktd.engines.convert.options import ConvertOptions
 import tempfile
 from pathlib import Path
 
@@ -11,7 +13,6 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from taktd.engines.convert.imported.bundle import import_model
 from taktd.robots import Joint, Limits
 
 CAMERA, STATE = "observation.images.top", "observation.state"
@@ -76,7 +77,7 @@ def echo_policy(bundle: Path, offset: float = 0.0, joints: tuple[str, str] = JOI
         onnx.save(onnx.parser.parse_model(graph), Path(scratch, "echo.onnx"))
         manifest = Path(scratch, "echo.toml")
         manifest.write_text(_MANIFEST.format(rows=rows, state=STATE, camera=CAMERA, joints=list(joints)))
-        return import_model(manifest, bundle, replace=True)[0].folder
+        return convert(manifest, bundle, ConvertOptions(replace=True))[0].folder
 
 
 def observation(pan: float = 0.0, lift: float = 0.0) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU."""
+"""ONNX Runtime on the CPU, for the CPU's own variant of a model or to imitate a GPU's."""
 
 import functools
 import json
@@ -10,13 +10,14 @@ from typing import Any
 import onnxruntime
 
 from taktd.engines.arrays import Array, Shape
-from taktd.engines.backends.base import Backend
-from taktd.engines.background.network import HostNetwork
-from taktd.engines.bundle.manifest import EMULATION, Stage
+from taktd.engines.backends.base import Backend, BackendOptions
+from taktd.engines.backends.executor import HostExecutor, LoadedStage
+from taktd.engines.backends.registry import has_variant_for, variant_for
+from taktd.engines.bundle.manifest import EMULATION, Stage, Variant
+from taktd.engines.bundle.plan import ExecutionPlan, MapViews
+from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, InferenceError
-from taktd.engines.kinds.policy.host import HostRunner
-from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.progress import Progress
 
 # ONNX Runtime's errors reach the user as exceptions; its log would only repeat them.
@@ -24,6 +25,8 @@ LOG_FATAL_ONLY = 4
 
 
 class CpuSession:
+    """One graph in ONNX Runtime."""
+
     def __init__(self, path: Path, options: onnxruntime.SessionOptions) -> None:
         self._path = path
         try:
@@ -47,37 +50,39 @@ class CpuSession:
 
 
 class CpuBackend(Backend):
+    """The backend that runs a bundle's CPU variant."""
+
     name = "cpu"
 
     def __init__(self, threads: int | None = None, *, trace_folder: Path | None = None) -> None:
         self._threads = threads or _default_threads()
         self._trace_folder = trace_folder
 
-    def suited_to(self, bundle: Bundle) -> Backend:
-        if self.emulates != bundle.has_variant_for("cpu") or (self.emulates and bundle.has_variant_for(EMULATION)):
-            return self
-        from taktd.engines.backends.emulation import EmulatingBackend
+    @classmethod
+    def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
+        return cls(options.threads)
 
+    def suited_to(self, bundle: Bundle) -> Backend:
+        if self.emulates != has_variant_for(bundle, "cpu") or (self.emulates and has_variant_for(bundle, EMULATION)):
+            return self
         return CpuBackend(self._threads) if self.emulates else EmulatingBackend(self._threads)
 
-    def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> HostRunner:
-        lanes = self.lanes_for(sum(camera.required for camera in spec.cameras))
-        loaded = [(stage, self.load(folder / stage.file, lanes if stage.role == "camera" else 1)) for stage in stages]
-        return HostRunner(spec, loaded, lanes)
+    def load(self, stages: Sequence[Stage], folder: Path, plan: ExecutionPlan, progress: Progress) -> HostExecutor:
+        lanes = self.lanes_by_role(plan)
+        loaded = [LoadedStage(stage, self.session(folder / stage.file, lanes.get(stage.role, 1))) for stage in stages]
+        return HostExecutor(loaded, plan, max(lanes.values(), default=1))
 
-    def network(self, stages: Sequence[Stage], folder: Path, progress: Progress) -> HostNetwork:
-        return HostNetwork([(stage, self.load(folder / stage.file)) for stage in stages])
+    def lanes_by_role(self, plan: ExecutionPlan) -> dict[str, int]:
+        """How many of a request's views to encode at the same time.
 
-    def lanes_for(self, frames: int) -> int:
-        """How many of a request's frames to encode at the same time.
-
-        Threads that share an operator wait for the slowest after each one. With a frame each, they never wait.
+        Threads that share an operator wait for the slowest after each one. With a view each, they never wait.
         """
         threads = self._threads or os.cpu_count() or 1
-        return threads if frames and frames % threads == 0 else 1
+        views = {part.role: part.required_views for part in plan.parts if isinstance(part, MapViews)}
+        return {role: threads if count and count % threads == 0 else 1 for role, count in views.items()}
 
-    def load(self, path: Path, lanes: int = 1) -> CpuSession:
-        """The session may be run from `lanes` threads at once."""
+    def session(self, path: Path, lanes: int = 1) -> CpuSession:
+        """Load one graph. It may be run from `lanes` threads at once."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads if lanes == 1 else 1
         options.log_severity_level = LOG_FATAL_ONLY
@@ -90,6 +95,30 @@ class CpuBackend(Backend):
             options.enable_profiling = True
             options.profile_file_prefix = str(self._trace_folder / path.stem)
         return CpuSession(path, options)
+
+
+class EmulatingBackend(CpuBackend):
+    """The backend that runs a GPU's variant on the CPU, with its rounding, to judge its accuracy."""
+
+    emulates = True
+
+    def variant_of(self, bundle: Bundle) -> Variant:
+        return variant_for(bundle, EMULATION)
+
+    def session(self, path: Path, lanes: int = 1) -> CpuSession:
+        from taktd.engines.graph.builder import Graph  # Late: a daemon on a CPU needs no onnx.
+        from taktd.engines.graph.emulation import emulate
+
+        graph = Graph.load(path)
+        emulate(graph)
+        try:
+            # The weights stay mapped after their file is gone.
+            with scratch_folder() as scratch:
+                graph.save(Path(scratch, path.name))
+                graph.release()
+                return super().session(Path(scratch, path.name), lanes)
+        except OSError as cause:
+            raise BundleError(f"cannot emulate {path}: {cause}. TMPDIR needs room for its float32 weights.") from cause
 
 
 @functools.cache

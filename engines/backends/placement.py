@@ -1,4 +1,4 @@
-"""Which backend runs each bundle, and why. What needs the onnx package is imported late, to spare a CPU's start."""
+"""Which backend runs each bundle, and why."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -6,9 +6,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from taktd.engines.backends import GPU_BACKENDS, PLAN_BACKENDS, select_backend
-from taktd.engines.backends.base import Backend
+from taktd.engines.backends.base import Backend, BackendOptions, select_backend
+from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
 from taktd.engines.backends.cuda.driver import probe_gpu, seems_to_have_a_gpu
+from taktd.engines.backends.registry import GPU_BACKENDS, PLAN_BACKENDS, has_variant_for, variant_for
 from taktd.engines.bundle.manifest import EMULATION
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import (
@@ -33,18 +34,9 @@ _FAULTS_OF_THE_MACHINE = (CacheError, DeviceLostError, FormatError, OutOfMemoryE
 
 
 @dataclass(frozen=True)
-class BackendOptions:
-    backend: str = "auto"
-    threads: int | None = None
-    emulate: bool = False
-    """Imitate the GPU's variant even where the bundle has one for the CPU."""
-    cuda_graphs: bool = True
-    must_keep_plans: bool = False
-    """The plans are what is wanted, so `auto` tries only the backends that build them."""
-
-
-@dataclass(frozen=True)
 class Choice:
+    """A bundle with the backend that was chosen for it, and the reason."""
+
     bundle: Bundle
     backend: Backend
     reason: str
@@ -69,9 +61,10 @@ class Choice:
 
 
 class Placement:
-    """Chooses when it is made. Enter it, or each choice through `using`, in the thread that will run the models.
+    """The choice of a backend for each of several bundles.
 
-    Each bundle has a backend of its own, so that it can be unloaded alone.
+    Enter it, or each choice through `using`, in the thread that will run the models. Each bundle has a backend of
+    its own, so that it can be unloaded alone.
     """
 
     def __init__(
@@ -101,12 +94,10 @@ class Placement:
         device_id = choice.backend.device_id
         with closing(choice.backend):
             first = next(index for index, other in enumerate(self.choices) if other.backend.device_id == device_id)
-            if device_id != "cpu" and self.choices[first] is choice:
-                from taktd.engines.backends.cuda.memory import check_memory
-
+            if self.choices[first] is choice:
                 # A Jetson's GPU shares its memory with the CPU's models.
                 near = (other for other in self.choices[first:] if other.backend.device_id in (device_id, "cpu"))
-                check_memory([(other.bundle, other.backend) for other in near])
+                choice.backend.check_memory([(other.bundle, other.backend) for other in near])
             try:
                 yield
             except VerificationError:
@@ -136,9 +127,10 @@ class Placement:
 
     def _choose(self, bundle: Bundle, device: str | None) -> Choice:
         name, index = self._options.backend, _gpu_index(device)
-        if index is not None and (name == "cpu" or self._options.emulate):
+        stays_on_cpu = self._options.emulate or name not in ("auto", *GPU_BACKENDS)
+        if index is not None and stays_on_cpu:
             raise BackendError(f"{bundle.folder} is assigned to {device}, which --backend cpu and --emulate rule out.")
-        if "cpu" in (name, device) or self._options.emulate:
+        if name == "cpu" or self._options.emulate or (device == "cpu" and not stays_on_cpu):
             return Choice(bundle, self._cpu_for(bundle), "asked for")
         if name == "auto":
             return self._best_for(bundle, index, {})
@@ -150,7 +142,7 @@ class Placement:
     def _best_for(self, bundle: Bundle, assigned: int | None, failures: dict[str, str]) -> Choice:
         """A GPU that lacks the bundle's format is an error, and no reason to go on to the next backend."""
         if needs_plans := self._options.must_keep_plans:
-            bundle.variant_for("tensorrt")  # Its refusal says how to get one.
+            variant_for(bundle, "tensorrt")  # Its refusal says how to get one.
         try:
             probe_gpu(assigned or 0)
         except BackendError as error:
@@ -162,7 +154,7 @@ class Placement:
             for name in PLAN_BACKENDS if needs_plans else GPU_BACKENDS:
                 if name in failures:
                     passed_over.append(f"not {name}, since it failed: {failures[name]}")
-                elif not bundle.has_variant_for(name):
+                elif not has_variant_for(bundle, name):
                     passed_over.append(f"not {name}, since the bundle has no variant for it")
                 elif isinstance(backend := self._open(name, assigned or 0), BackendError):
                     passed_over.append(f"not {name}, since {backend}")
@@ -176,7 +168,7 @@ class Placement:
             raise BackendError(
                 f"{bundle.folder} is assigned to gpu{assigned}, which cannot run it: {'; '.join(passed_over)}."
             )
-        if not bundle.has_variant_for("cpu"):
+        if not has_variant_for(bundle, "cpu"):
             raise BackendError(
                 f"{bundle.folder} needs the GPU, which cannot run it: {'; '.join(passed_over)}. "
                 "--emulate shows its accuracy on the CPU."
@@ -186,13 +178,8 @@ class Placement:
         )
 
     def _cpu_for(self, bundle: Bundle) -> Backend:
-        emulates = self._options.emulate or (bundle.has_variant_for(EMULATION) and not bundle.has_variant_for("cpu"))
-        if emulates:
-            from taktd.engines.backends.emulation import EmulatingBackend
-
-            backend: Backend = EmulatingBackend(self._options.threads)
-        else:
-            backend = select_backend("cpu", self._options.threads)
+        emulates = self._options.emulate or (has_variant_for(bundle, EMULATION) and not has_variant_for(bundle, "cpu"))
+        backend = (EmulatingBackend if emulates else CpuBackend)(self._options.threads)
         backend.variant_of(bundle)
         return backend
 
@@ -201,7 +188,11 @@ class Placement:
         if (name, index) not in self._unusable:
             try:
                 return select_backend(
-                    name, cuda_graphs=options.cuda_graphs, must_keep_plans=options.must_keep_plans, gpu_index=index
+                    name,
+                    options.threads,
+                    cuda_graphs=options.cuda_graphs,
+                    must_keep_plans=options.must_keep_plans,
+                    gpu_index=index,
                 )
             except BackendError as error:
                 self._unusable[name, index] = error

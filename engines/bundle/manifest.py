@@ -4,25 +4,24 @@ docs/bundles.md describes each field.
 """
 
 from collections import Counter
-from typing import Annotated, Final, Literal
+from functools import cache
+from typing import Any, Final, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model, model_validator
 
-from taktd.engines.bundle.background_spec import SegmentationSpec, WorldSpec
-from taktd.engines.bundle.schema import RelativePath, Section
-from taktd.engines.kinds.policy.spec import PolicySpec
+from taktd.engines.bundle.schema import RelativePath, Section, Spec
 
 FORMAT_VERSION: Final = 5
 EMULATION = "emulation"
 """In a variant's backends: a CPU can imitate it."""
 
 Precision = Literal["fp32", "fp16", "int8", "fp8", "int4", "nvfp4"]
-Kind = Literal["policy", "segmentation", "world"]
-Role = Literal["camera", "encode", "step", "image", "prompt", "encoder", "dynamics", "decoder"]
+Role = str
+"""A name for the stages that run together, such as "camera" or "step". Each kind of model has its own."""
 Rate = Literal["same", "half", "double"]
 AnswerSource = Literal["lerobot", "pytorch", "float32_graph", "given", "import", "reference"]
 Limits = dict[str, PositiveFloat]
-"""For a segmenter or a world model: the most that each figure of its verification may be."""
+"""The most that each figure of a verification may be."""
 
 
 class Stage(Section):
@@ -45,7 +44,7 @@ class Stage(Section):
 
 
 class PlanTarget(Section):
-    """Where a plan is known to load."""
+    """The GPU and TensorRT on which an imported plan is known to load."""
 
     gpu: str
     architecture: str
@@ -53,13 +52,9 @@ class PlanTarget(Section):
     tensorrt: str
 
 
-class Tolerance(Section):
-    action_max_sigma: PositiveFloat
-    action_rms_sigma: PositiveFloat
-    latent_drift: PositiveFloat
-
-
 class Calibration(Section):
+    """A record of the cases that a variant was calibrated on."""
+
     data: Literal["given", "synthetic"]
     case_digests: list[str]
 
@@ -80,7 +75,7 @@ class Variant(Section):
     precision: Precision
     backends: list[str]
     stages: list[Stage] = Field(min_length=1)
-    tolerance: Annotated[Tolerance | Limits, Field(union_mode="left_to_right")]
+    tolerance: Limits
     calibration: Calibration | None
     kernels: list[Kernel]
     built_for: PlanTarget | None = None
@@ -94,19 +89,21 @@ class Variant(Section):
 
 
 class StoredCase(Section):
+    """A case in the bundle, and where its reference output came from."""
+
     file: RelativePath
     answers_from: AnswerSource
 
 
 class Change(Section):
-    """How far an answer moves."""
+    """The distance by which a changed input moves an answer."""
 
     action_rms_sigma: NonNegativeFloat
     latent_drift: NonNegativeFloat | None
 
 
-class Yardsticks(Section):
-    """What changes to its input do to the float32 policy, to hold an error against."""
+class SensitivityBaselines(Section):
+    """The effects of ordinary changes of input on the float32 model, to hold an error against."""
 
     camera_noise: Change
     other_frames: Change
@@ -114,47 +111,48 @@ class Yardsticks(Section):
 
 
 class FileRecord(Section):
+    """A file's size and SHA-256."""
+
     size_bytes: NonNegativeInt
     sha256: str
 
 
 class Manifest(Section):
+    """The contents of manifest.json. `manifest_type` gives the form for one kind of model."""
+
     format_version: Literal[1, 2, 3, 4, 5]
-    kind: Kind
+    kind: str
     family: str
     source: str
-    policy: PolicySpec | None = None
-    segmentation: SegmentationSpec | None = None
-    world: WorldSpec | None = None
+    spec: Spec
+    """Stored under the kind's name."""
     variants: list[Variant] = Field(min_length=1)
     cases: list[StoredCase] = Field(min_length=1)
-    yardsticks: Yardsticks | None = None
+    yardsticks: SensitivityBaselines | None = None
     notes: list[str]
     files: dict[RelativePath, FileRecord]
 
-    @property
-    def spec(self) -> PolicySpec | SegmentationSpec | WorldSpec:
-        spec = self.policy or self.segmentation or self.world
-        assert spec is not None
-        return spec
+    @classmethod
+    def of(cls, spec: Spec, **fields: Any) -> "Manifest":
+        """A new manifest, in today's format."""
+        heading = {"format_version": FORMAT_VERSION, "kind": spec.kind, spec.kind: spec}
+        return manifest_type(type(spec)).model_validate(heading | fields)
+
+    def as_json(self, indent: int | None = None) -> str:
+        """Only the fields that were given, so that a field added in a later format changes no fingerprint."""
+        return self.model_dump_json(indent=indent, by_alias=True, exclude_unset=True)
 
     @model_validator(mode="after")
-    def _is_of_its_kind(self) -> "Manifest":
-        sections = {"policy": self.policy, "segmentation": self.segmentation, "world": self.world}
-        if [name for name, section in sections.items() if section] != [self.kind]:
-            raise ValueError(f"a bundle of the kind {self.kind} needs the section {self.kind!r}, and no other kind's")
-        for variant in self.variants:
-            if isinstance(variant.tolerance, Tolerance) != (self.kind == "policy"):
-                raise ValueError(f"a variant's tolerance lacks a limit, or is not that of a {self.kind} model")
-            if len({stage.name for stage in variant.stages}) < len(variant.stages):
-                raise ValueError("two stages of a variant have the same name")
-        return self
-
-    @model_validator(mode="after")
-    def _every_file_has_a_hash(self) -> "Manifest":
+    def _check(self) -> "Manifest":
+        if any(len({stage.name for stage in variant.stages}) < len(variant.stages) for variant in self.variants):
+            raise ValueError("two stages of a variant have the same name")
         stages = [stage.file for variant in self.variants for stage in variant.stages]
-        tokenizers = [self.policy.instruction.tokenizer] if self.policy and self.policy.instruction else []
-        for name in [*tokenizers, *stages, *(case.file for case in self.cases)]:
+        for name in [*self.spec.files, *stages, *(case.file for case in self.cases)]:
             if name not in self.files:
                 raise ValueError(f"{name!r} is used but has no entry in files")
         return self
+
+
+@cache
+def manifest_type(spec_type: type[Spec]) -> type[Manifest]:
+    return create_model("Manifest", __base__=Manifest, spec=(spec_type, Field(alias=spec_type.kind)))

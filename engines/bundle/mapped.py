@@ -8,9 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from taktd.engines.bundle.checksum import record_contents
 from taktd.engines.bundle.manifest import FileRecord
-from taktd.engines.bundle.store import Bundle
+from taktd.engines.bundle.store import Bundle, record_contents
 from taktd.engines.errors import InferenceError
 
 # Two of the kernel's longest ticks. Writes within one tick get the same time.

@@ -1,15 +1,27 @@
 """What all parts of a manifest share."""
 
 from pathlib import PurePosixPath
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 
 class Section(BaseModel):
-    """Unknown fields are refused: one that was skipped could have changed the actions."""
+    """A part of a stored document. Unknown fields are refused: a skipped one could have changed the actions."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Spec(Section):
+    """The part of a manifest that says what a model reads and gives. Each kind of model has its own."""
+
+    kind: ClassVar[str]
+    """The manifest's `kind`, and the key of this section."""
+
+    @property
+    def files(self) -> list[str]:
+        """The bundle's files that it names, such as a tokenizer."""
+        return []
 
 
 def _inside_the_folder(name: str) -> str:

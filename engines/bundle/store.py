@@ -4,43 +4,38 @@ import glob
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
-from taktd.engines.bundle.checksum import record_file as record_file
-from taktd.engines.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, Variant
+from pydantic import BaseModel
+
+from taktd.engines.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, manifest_type
+from taktd.engines.bundle.schema import Spec
 from taktd.engines.bundle.scratch import remove_abandoned, scratch_folder
 from taktd.engines.documents import parse, read_json
 from taktd.engines.errors import BundleError, listing
-from taktd.engines.kinds.policy.spec import PolicySpec
 
 MANIFEST_NAME = "manifest.json"
 _SET_ASIDE = "-previous"
 _REPAIR = "Copy the bundle again, or run `taktd convert` again."
-_HOW_TO_GET = {
-    "cpu": "Serve it with one of those, or convert the model with --precision fp32 or int8.",
-    "cuda": "Convert the model with --precision fp16 or fp32, and without --for cpu.",
-    "tensorrt": "Convert the model again, without --for cpu.",
-}
+
+SpecT = TypeVar("SpecT", bound=Spec)
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A folder of graphs, weights and cases, with the manifest that describes them."""
+
     folder: Path
     manifest: Manifest
 
     @property
     def fingerprint(self) -> str:
         """Changes when any file or any field of the manifest does."""
-        return hashlib.sha256(self.manifest.model_dump_json(exclude_unset=True).encode()).hexdigest()[:16]
-
-    @property
-    def policy(self) -> PolicySpec:
-        if self.manifest.policy is None:
-            raise BundleError(f"{self.folder} is a {self.manifest.kind} model, and this needs a policy")
-        return self.manifest.policy
+        return hashlib.sha256(self.manifest.as_json().encode()).hexdigest()[:16]
 
     @property
     def size_bytes(self) -> int:
@@ -50,21 +45,11 @@ class Bundle:
     def case_files(self) -> list[Path]:
         return [self.folder / case.file for case in self.manifest.cases]
 
-    def has_variant_for(self, backend: str) -> bool:
-        return any(_runs_on(variant, backend) for variant in self.manifest.variants)
-
-    def variant_for(self, backend: str) -> Variant:
-        for variant in self.manifest.variants:
-            if _runs_on(variant, backend):
-                return variant
-        if backend == "tensorrt-rtx" and self.has_variant_for("tensorrt"):
-            raise BundleError(
-                f"{self.folder} holds a plan that TensorRT built, which TensorRT-RTX cannot load. "
-                "Use --backend tensorrt, or convert the model's ONNX file instead."
-            )
-        offered = listing(name for variant in self.manifest.variants for name in variant.backends)
-        fix = _HOW_TO_GET.get(backend, _HOW_TO_GET["tensorrt"])
-        raise BundleError(f"{self.folder} has no variant for the {backend} backend, only for {offered}. {fix}")
+    def spec_of(self, spec_type: type[SpecT]) -> SpecT:
+        """Its spec, for a caller that works with one kind of model only."""
+        if not isinstance(spec := self.manifest.spec, spec_type):
+            raise BundleError(f"{self.folder} is a {self.manifest.kind} model, and this needs a {spec_type.kind}")
+        return spec
 
     def copy_without_cases(self, folder: Path) -> None:
         self.check_files()
@@ -86,15 +71,21 @@ class Bundle:
                 raise BundleError(f"{path} is damaged: its SHA-256 differs from the manifest's. {_REPAIR}")
 
 
-def _runs_on(variant: Variant, backend: str) -> bool:
-    """TensorRT-RTX takes TensorRT's graphs, so no manifest lists it."""
-    if backend == "tensorrt-rtx":
-        return "tensorrt" in variant.backends and not any(stage.is_plan for stage in variant.stages)
-    return backend in variant.backends
+class _FileList(BaseModel):
+    files: dict[str, FileRecord]
 
 
-def open_bundle(folder: Path) -> Bundle:
-    """Read a bundle's manifest. `check_files` is a separate step because it reads every byte."""
+def read_bundle(folder: Path, spec_types: Mapping[str, type[Spec]]) -> Bundle:
+    """Read the manifest of a bundle of one of those kinds. `check_files` is separate, since it reads every byte."""
+    path, document = folder / MANIFEST_NAME, _read_manifest(folder)
+    if not isinstance(kind := document.get("kind"), str) or kind not in spec_types:
+        raise BundleError(f"{path}: kind: expected one of {listing(spec_types)}, got {kind!r:.80}. Upgrade taktd.")
+    if kind not in document:
+        raise BundleError(f"{path}: a bundle of the kind {kind} needs the section {kind!r}")
+    return Bundle(folder, parse(manifest_type(spec_types[kind]), document, path, BundleError))
+
+
+def _read_manifest(folder: Path) -> dict[str, object]:
     path = folder / MANIFEST_NAME
     if not folder.is_dir():
         raise BundleError(f"{folder} is not a folder. Make a bundle with `taktd convert CHECKPOINT {folder}`.")
@@ -104,7 +95,20 @@ def open_bundle(folder: Path) -> Bundle:
     version = document.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise BundleError(f"{path} has format version {version}; this taktd reads {FORMAT_VERSION}. Upgrade taktd.")
-    return Bundle(folder, parse(Manifest, document, path, BundleError))
+    return document
+
+
+def record_file(path: Path) -> FileRecord:
+    with path.open("rb") as file:
+        return record_contents(file)
+
+
+def record_contents(file: BinaryIO) -> FileRecord:
+    digest = hashlib.sha256()
+    file.seek(0)
+    while block := file.read(2**20):
+        digest.update(block)
+    return FileRecord(size_bytes=file.tell(), sha256=digest.hexdigest())
 
 
 def record_files(folder: Path) -> dict[str, FileRecord]:
@@ -113,7 +117,7 @@ def record_files(folder: Path) -> dict[str, FileRecord]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2, exclude_unset=True) + "\n", encoding="utf-8")
+    (folder / MANIFEST_NAME).write_text(manifest.as_json(indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
@@ -154,13 +158,13 @@ def _check_destination(destination: Path, replace: bool) -> None:
         raise BundleError(f"{destination} already holds a bundle. Choose another name, or replace it with --force.")
     # Anything that the manifest does not list is the user's, and replacing the folder would delete it.
     try:
-        listed = {MANIFEST_NAME, *open_bundle(destination).manifest.files}
+        listed = parse(_FileList, _read_manifest(destination), destination / MANIFEST_NAME, BundleError).files
     except BundleError as cause:
         raise BundleError(
             f"{cause}. So --force cannot tell which files are the bundle's: delete the folder."
         ) from cause
     present = (path.relative_to(destination).as_posix() for path in destination.rglob("*") if path.is_file())
-    if foreign := sorted(set(present) - listed):
+    if foreign := sorted(set(present) - {MANIFEST_NAME, *listed}):
         raise BundleError(f"{destination} also holds {listing(foreign)}. Move those out, or choose another name.")
 
 

@@ -4,15 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from taktd.engines.bundle.manifest import Stage
+from taktd.engines.bundle.schema import Spec
 from taktd.engines.errors import CheckpointError
 from taktd.engines.graph.builder import Graph, ints
 from taktd.engines.kinds.policy.spec import PolicySpec
 
 
-def with_fewer_steps(spec: PolicySpec, steps: int | None) -> PolicySpec:
+def with_fewer_steps(spec: Spec, steps: int | None, *, is_imported: bool = False) -> Spec:
     """The graphs hold a table row for each of the checkpoint's steps, so `steps` must divide their number."""
-    solver = spec.solver
-    if steps is None or steps == solver.steps:
+    if steps is None:
+        return spec
+    if not isinstance(spec, PolicySpec):
+        raise CheckpointError("--solver-steps applies only to a policy. Leave it out.")
+    if is_imported:
+        raise CheckpointError("--solver-steps: an imported policy's steps are set in its manifest. Leave it out.")
+    if steps == (solver := spec.solver).steps:
         return spec
     if solver.trained_steps:
         raise CheckpointError("--solver-steps: this bundle takes fewer steps already. Convert its checkpoint instead.")
@@ -27,9 +33,9 @@ def with_fewer_steps(spec: PolicySpec, steps: int | None) -> PolicySpec:
     return spec.model_copy(update={"solver": solver.model_copy(update=changes)})
 
 
-def take_fewer_steps(stages: Sequence[Stage], folder: Path, spec: PolicySpec) -> None:
+def take_fewer_steps(stages: Sequence[Stage], folder: Path, spec: Spec) -> None:
     """Make the saved graphs skip the rows in between. `spec` is from `with_fewer_steps`."""
-    assert spec.solver.trained_steps
+    assert isinstance(spec, PolicySpec) and spec.solver.trained_steps
     for stage in (stage for stage in stages if stage.role == "step"):
         graph = Graph.load(folder / stage.file)
         for step in (value for value in graph.ir.inputs if value.name == "step"):

@@ -20,7 +20,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 3, 30, 0.3
 
 def is_clearly_slower(graph: Path, other: Path, lanes: int) -> bool:
     """Of two graphs with the same float32 inputs, of fixed shapes. Each is judged by its best run."""
-    sessions, rng = [CpuBackend().load(path, lanes) for path in (graph, other)], np.random.default_rng(0)
+    sessions, rng = [CpuBackend().session(path, lanes) for path in (graph, other)], np.random.default_rng(0)
     shapes = {name: [size or 1 for size in shape] for name, shape in sessions[0].inputs.items()}
     inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     times_s: list[list[float]] = [[], []]

@@ -9,11 +9,11 @@ from typing import Any
 import onnx_ir as ir
 
 from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.backends.executor import HostGraph, LoadedStage
 from taktd.engines.bundle.manifest import Kernel, Stage
 from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.graph.builder import Graph, Value, only_consumer
 from taktd.engines.graph.inference import infer_types
-from taktd.engines.kinds.policy.host import Session
 
 _FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 _INTEGER_PRODUCTS = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger")
@@ -31,14 +31,14 @@ _FORMATS = {
 
 
 def trace_kernels(
-    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[tuple[Stage, Session]]], object]
+    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[LoadedStage[HostGraph]]], object]
 ) -> list[Kernel]:
     """The trace is of the graphs as ONNX Runtime has optimised them, not of the files."""
     with scratch_folder() as scratch:
         backend = CpuBackend(trace_folder=scratch)
-        sessions = [(stage, backend.load(folder / stage.file)) for stage in stages]
+        sessions = [LoadedStage(stage, backend.session(folder / stage.file)) for stage in stages]
         run(sessions)
-        traces = {stage: session.end_trace() for stage, session in sessions}
+        traces = {loaded.stage: loaded.graph.end_trace() for loaded in sessions}
     kernels = []
     for stage, trace in traces.items():
         calls = Counter(call["op_name"] for call in trace)

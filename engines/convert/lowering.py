@@ -30,6 +30,8 @@ _BYTES_ADDED_PER_WEIGHT = 3
 
 
 class Lowering:
+    """The writer of one target's quantized stages, which remembers what it has written and timed."""
+
     def __init__(
         self,
         stages: Sequence[Stage],

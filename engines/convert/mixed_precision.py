@@ -4,15 +4,16 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Generic
 
 import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.manifest import Limits, Stage
-from taktd.engines.convert.examination import AnyVerdict, Examiner, Verdict
+from taktd.engines.bundle.manifest import Stage
 from taktd.engines.convert.lowering import Lowering
+from taktd.engines.convert.options import ConvertOptions, Target
+from taktd.engines.convert.verifier import VariantVerifier
+from taktd.engines.kinds.cases import Report
 from taktd.engines.progress import announced, quiet
 from taktd.engines.quantize.calibration import calibrate
 from taktd.engines.quantize.plan import MOST_SPLITS, Layer, Trial, find_plan
@@ -22,40 +23,36 @@ BUDGET = 2 / 3
 _RANKING_CASES = 2
 
 
-class MixedPrecision(Generic[Verdict]):
+class MixedPrecision:
+    """The search for a target's quantized stages. Making it calibrates."""
+
     def __init__(
-        self,
-        examiner: Examiner[Verdict],
-        float_stages: Sequence[Stage],
-        limits: Limits,
-        times_kernels: bool,
-        static_scales: bool,
+        self, verifier: VariantVerifier, target: Target, float_stages: Sequence[Stage], options: ConvertOptions
     ) -> None:
-        """Calibrates."""
-        self._examiner, self._float_stages, self._limits = examiner, float_stages, limits
-        subject, target = examiner.subject, examiner.target
-        cases = announced(subject.calibration_cases, f"Calibrating for the {target.upper()}", examiner.progress)
-        statistics = calibrate(float_stages, examiner.folder, partial(subject.run, cases=cases))
-        lanes = self._lanes if times_kernels and target == "cpu" else None
+        self._verifier, self._float_stages, self._limits = verifier, float_stages, verifier.limits
+        self._target: Target = target
+        cases = announced(verifier.cases.calibration_cases, f"Calibrating for the {target.upper()}", verifier.progress)
+        statistics = calibrate(float_stages, verifier.folder, partial(verifier.run, cases=cases))
+        lanes = self._lanes if options.times_kernels and target == "cpu" else None
         self._lowering = Lowering(
-            float_stages, examiner.folder, examiner.precision, target, statistics, lanes, static_scales
+            float_stages, verifier.folder, verifier.precision, target, statistics, lanes, options.static_scales
         )
 
-    def write(self) -> tuple[Sequence[Stage], Verdict, list[str]]:
-        """The stages, their verdict, and notes on what stayed in float."""
-        lowering, progress = self._lowering, self._examiner.progress
+    def write(self) -> tuple[Sequence[Stage], Report, list[str]]:
+        """The stages, their report, and notes on what stayed in float."""
+        lowering, progress = self._lowering, self._verifier.progress
         faster = lowering.faster_in_float(progress)
 
         @lru_cache(maxsize=1)
-        def attempt(*fragile: Layer) -> tuple[Sequence[Stage], Verdict]:
+        def attempt(*fragile: Layer) -> tuple[Sequence[Stage], Report]:
             stages = lowering.write([*faster, *fragile], progress)
-            return stages, self._examiner.verify(stages)
+            return stages, self._verifier.verify(self._target, stages)
 
         figures = [name for name in attempt()[1].figures if name in self._limits]
         errors, fragile = self._in_budgets(attempt()[1], figures), []
         over = [name for name, error in zip(figures, errors, strict=True) if error > 1]
         layers = [layer for layer in lowering.layers if layer not in faster]
-        if over and layers and self._examiner.precision != "fp16":
+        if over and layers and self._verifier.precision != "fp16":
             trial = self._sensitivity(figures)
             fragile = find_plan(layers, errors, trial, lambda kept: self._in_budgets(attempt(*kept)[1], figures))
             if not fragile:
@@ -72,24 +69,23 @@ class MixedPrecision(Generic[Verdict]):
 
     def _sensitivity(self, figures: Sequence[str]) -> Trial:
         """The errors with only some layers quantized: on calibration cases, so that the stored ones stay unseen."""
-        examiner, numbers = self._examiner, itertools.count(1)
-        cases = examiner.subject.answered(self._float_stages, examiner.subject.calibration_cases[:_RANKING_CASES])
+        verifier, numbers = self._verifier, itertools.count(1)
+        cases = verifier.answered(self._float_stages, verifier.cases.calibration_cases[:_RANKING_CASES])
 
         def errors_with_only(layers: Sequence[Layer]) -> Array:
-            examiner.progress(f"Finding the fragile layers: trial {next(numbers)} of at most {2 * MOST_SPLITS}")
+            verifier.progress(f"Finding the fragile layers: trial {next(numbers)} of at most {2 * MOST_SPLITS}")
             stages = self._lowering.write({*self._lowering.layers} - {*layers}, quiet)
-            return self._in_budgets(examiner.judge(stages, cases), figures)
+            return self._in_budgets(verifier.judge(self._target, stages, cases), figures)
 
         return errors_with_only
 
-    def _in_budgets(self, verdict: AnyVerdict, figures: Sequence[str]) -> Array:
-        return np.array([verdict.figures.get(name, 0) / (BUDGET * self._limits[name]) for name in figures])
+    def _in_budgets(self, report: Report, figures: Sequence[str]) -> Array:
+        return np.array([report.figures.get(name, 0) / (BUDGET * self._limits[name]) for name in figures])
 
     def _lanes(self, stage: Stage) -> int:
-        cameras = self._examiner.subject.runs_per_request("camera")
-        return CpuBackend().lanes_for(cameras) if stage.role == "camera" else 1
+        return CpuBackend().lanes_by_role(self._verifier.kind.plan).get(stage.role, 1)
 
     def _note(self, kept: Sequence[Layer], reason: str) -> str:
         stages = ", ".join(f"{count} in {name}" for name, count in Counter(layer.stage for layer in kept).items())
         count = f"{len(kept)} of {len(self._lowering.layers)} layers"
-        return f"For the {self._examiner.target.upper()}, {count} stay in float ({stages}): {reason}."
+        return f"For the {self._target.upper()}, {count} stay in float ({stages}): {reason}."

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from taktd.engines.bundle.manifest import Limits, Precision, Tolerance
-from taktd.engines.bundle.store import MANIFEST_NAME
+from taktd.engines.bundle.manifest import Limits, Precision
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.checkpoint.interface import Hints
 
@@ -17,23 +16,29 @@ CUDA_PRECISIONS = ("fp32", "fp16")
 
 @dataclass(frozen=True)
 class ConvertOptions:
+    """The choices of a conversion, which are the flags of `taktd convert`."""
+
     precision: Precision = "fp32"
     calibration: Path | None = None
     cases: Path | None = None
-    tolerance: Tolerance | None = None
-    """A policy's."""
+    tolerance: Limits | None = None
+    """Changes to the default limits of the model's kind."""
     replace: bool = False
     hints: Hints = field(default_factory=Hints)
     only_for: Target | None = None
     times_kernels: bool = True
     """Without timing, the same input gives the same bundle."""
     solver_steps: int | None = None
-    limits: Limits = field(default_factory=dict)
-    """Changes to a segmenter's or a world model's. The rest is for those too."""
     reference: Path | None = None
+    """A float32 bundle whose answers the model is held to."""
     policies: tuple[Path, ...] = ()
+    """Those that read this world model's latents, and whose actions must hold."""
     static_scales: bool = False
     """For a GPU's INT8: one calibrated float32 scale for each product, instead of a scale for each token."""
+
+    @property
+    def quantizes(self) -> bool:
+        return self.precision != "fp32"
 
     @property
     def targets(self) -> list[Target]:
@@ -45,11 +50,3 @@ class ConvertOptions:
                 "--static-scales is for a GPU's int8. Use it with --precision int8, and no --for cpu."
             )
         return [self.only_for] if self.only_for else possible
-
-
-def is_bundle(source: str) -> bool:
-    return Path(source, MANIFEST_NAME).is_file() and not Path(source, "config.json").exists()
-
-
-def is_manifest(source: str) -> bool:
-    return Path(source).suffix.lower() == ".toml" and not Path(source).is_dir()

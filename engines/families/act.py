@@ -20,7 +20,8 @@ from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.checkpoint.weights import read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value
-from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec, Solver
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import PolicySpec, Solver
 
 _NORM_EPS = 1e-5
 _ENSEMBLE_DECAY = 0.01

@@ -1,4 +1,4 @@
-"""What a family makes of a checkpoint."""
+"""What a family makes of a checkpoint, and an importer of a user's files."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from taktd.engines.bundle.background_spec import BackgroundSpec
-from taktd.engines.bundle.checksum import record_file
 from taktd.engines.bundle.manifest import AnswerSource, Precision, Rate, Role
+from taktd.engines.bundle.schema import Spec
+from taktd.engines.bundle.store import Bundle, record_file
 from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.policy.spec import PolicySpec
@@ -16,12 +16,18 @@ from taktd.engines.kinds.policy.spec import PolicySpec
 
 @dataclass(frozen=True)
 class StageRecipe:
+    """One stage of a model, and the way to build its graph."""
+
     name: str
     role: Role
-    build: Callable[[bool], Graph]
-    """Given whether the graph is to be portable. Called for one stage at a time, to hold few weights in memory."""
+    build: Callable[[bool], Graph] | Path
+    """Given whether the graph is to be portable. Called for one stage at a time, to hold few weights in memory.
+
+    A path is that of a TensorRT plan, which is copied.
+    """
     rate: Rate = "same"
     role_on_gpu: Role | None = None
+    namespace: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Recipe:
     """A model of any kind as its source describes it, before any graph is built."""
 
     family: str
-    spec: PolicySpec | BackgroundSpec
+    spec: Spec
     stages: list[StageRecipe]
     tensors: Tensors | None
     """None for a user's own graphs, which are the same for every device."""
@@ -39,6 +45,8 @@ class Recipe:
     answers_from: AnswerSource = "given"
     """What wrote the answers in the cases that come with such a source."""
     precision: Precision = "fp32"
+    encoder: Bundle | None = None
+    """The world model whose latents it reads."""
 
 
 def policy_recipe(

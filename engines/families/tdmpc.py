@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt, create_model, field_validator
 
-from taktd.engines.bundle.background_spec import Dynamics, Latent, Vector, WorldCamera, WorldSpec
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.blocks import layers
@@ -26,7 +25,9 @@ from taktd.engines.families.checkpoint.statistics import EMBEDDED_PATTERN, Norma
 from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.recipe import Recipe, StageRecipe, latent_space_of
 from taktd.engines.graph.builder import Graph, Value
-from taktd.engines.kinds.policy.spec import Action, ImageSize
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import Action
+from taktd.engines.kinds.world.spec import Dynamics, Latent, Vector, WorldCamera, WorldSpec
 
 _BATCH, _NORM_EPS = 32, 1e-5
 _KERNELS = (7, 5, 3, 3)

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.backends.executor import HostGraph, LoadedStage
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.families.blocks.layers import QUANTIZABLE
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.kinds.policy.host import Session
 from taktd.engines.quantize.half import values_at_risk
 
 _SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8
@@ -73,12 +73,12 @@ def weight_shape(layer: ir.Node) -> tuple[int, int]:
 
 
 def calibrate(
-    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[tuple[Stage, Session]]], object]
+    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[LoadedStage[HostGraph]]], object]
 ) -> dict[str, StageStatistics]:
     """By stage name. `run` puts the calibration cases through the sessions that it is given."""
-    probes = [(stage, _ProbedSession(folder / stage.file)) for stage in stages]
+    probes = [LoadedStage(stage, _ProbedSession(folder / stage.file)) for stage in stages]
     run(probes)
-    return {stage.name: probe.statistics() for stage, probe in probes if probe.runs}
+    return {probe.stage.name: probe.graph.statistics() for probe in probes if probe.graph.runs}
 
 
 class _ProbedSession:
@@ -93,7 +93,7 @@ class _ProbedSession:
         probed_path = path.with_suffix(".probed.onnx")
         graph.save_without_weights(probed_path)
         graph.release()
-        self._session = CpuBackend().load(probed_path)
+        self._session = CpuBackend().session(probed_path)
         self.inputs = self._session.inputs
         self.outputs = {name: shape for name, shape in self._session.outputs.items() if name in own_outputs}
         self._totals: dict[str, Array] = {}

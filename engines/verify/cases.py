@@ -1,21 +1,23 @@
-"""Cases: an observation and its noise in an .npz file or a recording, with the right answer if one is known."""
+"""Cases on disk: .npz files, pictures and recordings, and the choice of those to calibrate on and to store."""
 
-import hashlib
-import logging
+import itertools
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 
-from taktd.engines.arrays import Array
-from taktd.engines.bundle.manifest import AnswerSource, StoredCase
-from taktd.engines.errors import CaseError
-from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.arrays import Frame, Tensors
+from taktd.engines.bundle.manifest import AnswerSource, Calibration, StoredCase
+from taktd.engines.bundle.store import Bundle
+from taktd.engines.errors import CaseError, InputError
+from taktd.engines.kinds.base import Kind
+from taktd.engines.kinds.cases import Case
 from taktd.engines.kinds.policy.spec import PolicySpec
-from taktd.engines.verify.recording.fitting import fitted_to
 from taktd.engines.verify.recording.reader import (
     OnMadeUp,
     Recorded,
@@ -24,57 +26,25 @@ from taktd.engines.verify.recording.reader import (
     read_recording,
     recording_files,
 )
-
-_log = logging.getLogger("taktd")
+from taktd.engines.verify.replay import recorded_case
 
 MAX_CASE_BYTES = 512 * 2**20
-RESERVED_KEYS = ("noise", "action", "value_cache", "action_with_all_steps")
+STORED_CASES = 3
+SYNTHETIC_CALIBRATION_CASES = 8
+MAX_CALIBRATION_CASES = 64
+_HOLD_OUT_ONE_IN = 4
+_CALIBRATION_SEED, _STORED_SEED = 0, 1
+_PICTURES = (".jpg", ".jpeg", ".png")
 
 CaseSource = Path | Recorded
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    observation: dict[str, Array | str]
-    noise: Array | None
-    actions: Array | None = None
-    latents: Array | None = None
-    prefix: Prefix | None = None
-    """Only a recording has one, and only while its own actions are the answer."""
-    actions_with_all_steps: Array | None = None
-    """In a bundle that takes fewer solver steps than its checkpoint."""
-
-    @property
-    def is_answered(self) -> bool:
-        """An answer means nothing without the noise that it came from."""
-        return self.actions is not None and self.noise is not None
-
-    @property
-    def digest(self) -> str:
-        """Identifies the observation, to tell later whether calibration has seen it."""
-        return digest_of(self.observation)
-
-
-def digest_of(values: Mapping[str, Array | str]) -> str:
-    digest = hashlib.sha256()
-    for _, value in sorted(values.items()):
-        digest.update(value.encode(errors="replace") if isinstance(value, str) else value.tobytes())
-    return digest.hexdigest()[:16]
-
-
-def case_sources(
-    source: Path, suffixes: Sequence[str] = (".npz",), on_made_up: OnMadeUp | None = None
-) -> Sequence[CaseSource]:
+def case_sources(kind: Kind[Any], source: Path, on_made_up: OnMadeUp | None = None) -> Sequence[CaseSource]:
     """A folder's cases, a recording's requests, or both."""
+    suffixes = (".npz", *_PICTURES) if kind.picture_input else (".npz",)
     if not recording_files(source)[0]:
         return case_files(source, suffixes)
     return [*(_files_in(source, suffixes) if source.is_dir() else ()), *read_recording(source, on_made_up=on_made_up)]
-
-
-def noting_made_up(notes: list[str], flag: str) -> OnMadeUp:
-    """For a conversion, which may read a recording for each of two flags."""
-    return lambda count: notes.append(made_up_note(count, f"the recording for {flag}"))
 
 
 def case_files(folder: Path, suffixes: Sequence[str] = (".npz",)) -> list[Path]:
@@ -92,79 +62,27 @@ def _files_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
     return sorted(paths, key=natural_order)
 
 
-def read_case(path: Path) -> Case:
-    arrays = read_arrays(path)
-    noise, actions, latents, with_all_steps = (arrays.pop(key, None) for key in RESERVED_KEYS)
-    for key, answer in zip(RESERVED_KEYS[1:], (actions, latents, with_all_steps), strict=True):
-        if answer is not None and not (answer.dtype.kind == "f" and np.isfinite(answer).all()):
-            raise CaseError(f"{path}: {key!r} must hold finite floating-point numbers")
-    observation = {key: _text_or_array(value) for key, value in arrays.items()}
-    return Case(str(path), observation, noise, actions, latents, actions_with_all_steps=with_all_steps)
-
-
-def read_case_for(spec: PolicySpec, source: CaseSource) -> Case:
-    """A model that takes no noise has answers without any. A recording's actions are not taken for answers."""
+def read_case(kind: Kind[Any], source: CaseSource, answers_from: AnswerSource = "given") -> Case:
+    """One case, with the origin of any answers that it has. A recording's actions are not taken for answers."""
     if isinstance(source, Recorded):
-        fitted = fitted_to(spec, source)
-        return Case(str(source), fitted.observation, fitted.noise)
-    case = read_case(source)
-    if case.noise is None and spec.solver.noise_law == "none":
-        return replace(case, noise=np.zeros(spec.noise_shape, np.float32))
-    return case
+        if isinstance(kind.spec, PolicySpec):
+            case = recorded_case(kind.spec, source)
+            return Case(case.name, case.inputs, arguments={k: v for k, v in case.arguments.items() if k == "noise"})
+        arrays = {name: value for name, value in source.load().observation.items() if not isinstance(value, str)}
+    elif kind.picture_input and source.suffix.lower() in _PICTURES:
+        arrays = {kind.picture_input: _read_picture(source)}
+    else:
+        arrays = read_arrays(source)
+    case = kind.case_from(str(source), arrays)
+    return replace(case, answers_from=answers_from) if kind.is_answered(case) else case
 
 
-def with_true_answers(sources: Sequence[CaseSource]) -> list[CaseSource]:
-    """Of a recording, only what the last float32 bundle answered: a quantized one's actions would prove nothing."""
-    recorded = [source for source in sources if isinstance(source, Recorded)]
-    judges = [request.fingerprint for request in recorded if request.precision == "fp32"]
-    if recorded and not judges:
-        raise CaseError(
-            f"{recorded[-1]} was answered in {recorded[-1].precision}, which is no reference. Give a float32 bundle "
-            "with --reference, or see how far the two differ with `taktd replay`."
-        )
-    kept = [
-        source
-        for source in sources
-        if not isinstance(source, Recorded) or (source.fingerprint, source.precision) == (judges[-1], "fp32")
-    ]
-    if len(kept) < len(sources):
-        _log.warning("left out %d requests that another bundle than %s answered", len(sources) - len(kept), judges[-1])
-    return kept
+def stored_cases(kind: Kind[Any], bundle: Bundle) -> list[Case]:
+    """The cases in a bundle, as a model of that kind reads them."""
+    return [read_case(kind, bundle.folder / case.file, case.answers_from) for case in bundle.manifest.cases]
 
 
-def recorded_case(spec: PolicySpec, recorded: Recorded) -> Case:
-    """With the recorded actions as its answer."""
-    fitted = fitted_to(spec, recorded)
-    return Case(str(recorded), fitted.observation, fitted.noise, fitted.actions, prefix=fitted.prefix)
-
-
-def write_case(path: Path, case: Case) -> None:
-    reserved = case.noise, case.actions, case.latents, case.actions_with_all_steps
-    entries = case.observation | dict(zip(RESERVED_KEYS, reserved, strict=True))
-    write_arrays(path, {key: value for key, value in entries.items() if value is not None})
-
-
-def write_arrays(path: Path, arrays: Mapping[str, Array | str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for key, value in arrays.items():
-            with archive.open(f"{key}.npy", "w") as entry:
-                np.save(entry, value, allow_pickle=False)
-
-
-def store_cases(
-    folder: Path, cases: Sequence[Case], first_from: Sequence[AnswerSource], others_from: AnswerSource
-) -> list[StoredCase]:
-    """Write them into a bundle. The last two arguments say where their answers came from."""
-    stored = []
-    for index, case in enumerate(cases):
-        source = first_from[index] if index < len(first_from) else others_from
-        stored.append(StoredCase(file=f"cases/{index}.npz", answers_from=source))
-        write_case(folder / stored[-1].file, case)
-    return stored
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
+def read_arrays(path: Path) -> Tensors:
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
@@ -178,8 +96,106 @@ def read_arrays(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def _text_or_array(value: Array) -> Array | str:
-    if value.size != 1 or value.dtype.kind not in "US":
-        return value
-    text = value.item()
-    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+def _read_picture(path: Path) -> Frame:
+    try:
+        with Image.open(path, formats=("JPEG", "PNG")) as image:
+            if image.mode.startswith(("I", "F")):
+                raise CaseError(f"{path} has more than 8 bits in a channel. Save it as 8-bit RGB.")
+            return np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., :3].copy()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as cause:
+        raise CaseError(f"cannot read {path} as a JPEG or PNG picture: {cause}") from cause
+
+
+def write_case(path: Path, case: Case) -> None:
+    """Not with np.savez, which takes the keys as arguments: an input may be called `file`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for key, value in {**case.inputs, **case.arguments, **case.answers}.items():
+            with archive.open(f"{key}.npy", "w") as entry:
+                np.save(entry, value, allow_pickle=False)
+
+
+def store_cases(folder: Path, cases: Sequence[Case]) -> list[StoredCase]:
+    """Write answered cases into a bundle."""
+    stored = []
+    for index, case in enumerate(cases):
+        assert case.answers_from is not None
+        stored.append(StoredCase(file=f"cases/{index}.npz", answers_from=case.answers_from))
+        write_case(folder / stored[-1].file, case)
+    return stored
+
+
+@dataclass(frozen=True)
+class CaseSelection:
+    """The cases that a conversion stores in the bundle, and those that it calibrates on."""
+
+    stored: list[Case]
+    calibration_cases: list[Case]
+    calibration: Calibration | None
+    notes: list[str]
+
+
+def select_cases(
+    kind: Kind[Any],
+    cases: Path | Bundle | None,
+    calibration: Path | None,
+    *,
+    calibrates: bool,
+    answers_from: AnswerSource,
+) -> CaseSelection:
+    """Read and check the user's files, before any slow work. `answers_from` is for the answers that they hold."""
+    notes: list[str] = []
+
+    def sources(folder: Path, flag: str) -> Sequence[CaseSource]:
+        return case_sources(kind, folder, lambda count: notes.append(made_up_note(count, f"the recording for {flag}")))
+
+    def read(chosen: Sequence[CaseSource]) -> list[Case]:
+        return [_checked(kind, read_case(kind, source, answers_from)) for source in chosen]
+
+    def synthetic(count: int, seed: int) -> list[Case]:
+        return list(itertools.islice(kind.synthetic_cases(seed), count))
+
+    offered = sources(cases, "--cases") if isinstance(cases, Path) else []
+    given = stored_cases(kind, cases) if isinstance(cases, Bundle) else read(offered[:STORED_CASES])
+    stored, pool = list(given), list[Case]()
+    if (count := len(offered)) > len(given):
+        notes.append(f"Checked and stored {len(given)} of the {count} cases. `taktd verify --cases` checks them all.")
+    if calibration and not calibrates:
+        notes.append("--calibration was not used: nothing was quantized.")
+    elif calibration:
+        offered = sources(calibration, "--calibration")
+        pool, spare = _held_out(read(_spread_over(offered)), given)
+        stored += [replace(case, answers={}, answers_from=None) for case in spare]
+        notes.append(f"Calibrated on {len(pool)} of the {len(offered)} cases given.")
+    elif calibrates:
+        pool = synthetic(SYNTHETIC_CALIBRATION_CASES, _CALIBRATION_SEED)
+        notes.append(
+            f"No calibration data was given, so {len(pool)} synthetic observations were used: {kind.synthetic_data}. "
+            "--calibration DIR uses your robot's own."
+        )
+    if not given:
+        stored += synthetic(STORED_CASES - len(stored), _STORED_SEED)
+    if not kind.reach_every_stage(stored):
+        stored = [*stored[: STORED_CASES - 1], *synthetic(1, _STORED_SEED)]
+    record = Calibration(data="given" if calibration else "synthetic", case_digests=[case.digest for case in pool])
+    return CaseSelection(stored, pool, record if calibrates else None, notes)
+
+
+def _spread_over(paths: Sequence[CaseSource]) -> list[CaseSource]:
+    count = min(len(paths), MAX_CALIBRATION_CASES)
+    return [paths[index * len(paths) // count] for index in range(count)]
+
+
+def _held_out(pool: list[Case], stored: list[Case]) -> tuple[list[Case], list[Case]]:
+    """The cases to calibrate on, and some to store if there are none: verification says little on those it has seen."""
+    digests = {case.digest for case in stored}
+    pool = [case for case in pool if case.digest not in digests] or pool
+    return pool, [pool.pop() for _ in range(0 if stored else min(STORED_CASES, len(pool) // _HOLD_OUT_ONE_IN))]
+
+
+def _checked(kind: Kind[Any], case: Case) -> Case:
+    try:
+        kind.check_case(case)
+    except InputError as error:
+        raise CaseError(f"{case.name}: {error}") from error
+    return case

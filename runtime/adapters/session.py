@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from taktd.engines.arrays import Array
+from taktd.engines.kinds.policy.kind import Predict
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.status import MAX_NAME_CHARS, RobotStatus
 from taktd.robots.wire import Jpeg, Message
 from taktd.runtime.adapters.names import Names, Sensed
 from taktd.runtime.config.listeners import ListenerSettings
-from taktd.runtime.scheduling.requests import Predict, Request
+from taktd.runtime.scheduling.requests import Request
 from taktd.runtime.serving.service import Service
 
 _log = logging.getLogger("taktd")
@@ -76,10 +77,9 @@ class Session:
         observation, description = names.observation(sensed), names.description
         arrays = (value.data if isinstance(value, Jpeg) else value for value in observation.values())
         request = Request(
-            task=Predict(noise, None),
-            kind="policy",
+            operation="predict",
+            task=Predict(observation=observation, noise=noise),
             model=description["name"],
-            observation=observation,
             size_bytes=sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in arrays),
             budget_ms=math.inf,
             # With a rate, background work leaves room for its next request.

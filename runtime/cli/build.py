@@ -19,12 +19,16 @@ if TYPE_CHECKING:
 
 
 class BuilderName(str, Enum):
+    """The choices of --backend."""
+
     auto = "auto"
     tensorrt = "tensorrt"
     tensorrt_rtx = "tensorrt-rtx"
 
 
 class ArchitectureName(str, Enum):
+    """The choices of --target."""
+
     sm86 = "sm86"
     sm89 = "sm89"
     sm120 = "sm120"
@@ -42,9 +46,10 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Build and verify TensorRT engines for this GPU now, so that the daemon need not at its first start."""
-    from taktd.engines.backends.placement import BackendOptions, Placement
+    from taktd.engines.backends.base import BackendOptions
+    from taktd.engines.backends.placement import Placement
     from taktd.engines.backends.tensorrt.plan_cache import cache_folder
-    from taktd.engines.bundle.store import open_bundle
+    from taktd.engines.kinds.registry import open_bundle
 
     if target and backend == BuilderName.tensorrt:
         raise typer.BadParameter(
@@ -70,23 +75,23 @@ def build(
 def _build(others: "Sequence[Bundle]", choice: "Choice") -> tuple[dict[str, Any], str]:
     """What was built, and a sentence on its errors."""
     from taktd.engines.backends.tensorrt.backend import PlanBackend
-    from taktd.engines.model import load_model
+    from taktd.engines.verify.loaded import load_bundle
 
     bundle, backend = choice.bundle, choice.backend
     assert isinstance(backend, PlanBackend)
     with progress() as announce:
-        model = load_model(bundle, backend, announce, others)
+        loaded = load_bundle(bundle, backend, announce, others)
         announce("Verifying")
-        report = model.self_test()
+        report = loaded.self_test()
     result = {
         "bundle": str(bundle.folder),
         **choice.summary,
         "backend_reason": choice.reason,
         "library": str(backend.library),
-        "cuda_graphs": model.cuda_graphs,
+        "cuda_graphs": loaded.model.executor.cuda_graphs,
         "verification": report.figures,
         "stages": [
-            {"name": stage.name, **asdict(backend.fusion_of(stage, bundle.folder))} for stage in model.variant.stages
+            {"name": stage.name, **asdict(backend.fusion_of(stage, bundle.folder))} for stage in loaded.variant.stages
         ],
     }
     return result, describe_errors(report, (case.answers_from for case in bundle.manifest.cases))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from taktd.engines.backends.registry import has_variant_for
 from taktd.runtime.cli.output import megabytes, print_json, print_line, print_table, progress
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def check_after_converting(bundle: "Bundle", has_static_scales: bool) -> None:
     from taktd.engines.convert.compiler.rtx import Compiler, is_installed
     from taktd.engines.errors import BackendError, BundleError
 
-    if not bundle.has_variant_for("tensorrt-rtx"):
+    if not has_variant_for(bundle, "tensorrt-rtx"):
         return
     if not is_installed():
         print_line("No compiler has checked the GPU's graphs. With the rtx extra, NVIDIA's does, without a GPU.")

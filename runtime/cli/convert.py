@@ -3,10 +3,9 @@
 import math
 import re
 import shlex
-from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,25 +14,21 @@ from taktd.runtime.cli.options import PoliciesOption, Precision
 from taktd.runtime.cli.output import megabytes, print_line, progress
 from taktd.runtime.cli.verify import describe_errors
 
-if TYPE_CHECKING:
-    from taktd.engines.background.compare import Findings
-    from taktd.engines.bundle.manifest import Precision as PrecisionName
-    from taktd.engines.bundle.manifest import Tolerance
-    from taktd.engines.convert.options import Target as TargetName
-    from taktd.engines.verify.compare import Report
-
-
 _SOURCE_HELP = "A checkpoint's folder, a Hugging Face id, an fp32 bundle, or the .toml manifest of a model of your own."
 
 _LONGEST_SIDE_PX = 2048
 
 
-class Target(str, Enum):
+class TargetName(str, Enum):
+    """The choices of --for."""
+
     cpu = "cpu"
     gpu = "gpu"
 
 
-class ActionSpace(str, Enum):
+class ActionSpaceName(str, Enum):
+    """The choices of --action-space."""
+
     absolute = "absolute"
     relative = "relative"
     velocity = "velocity"
@@ -46,7 +41,7 @@ def convert(
         Precision | None, typer.Option(help="The arithmetic of the linear layers. Default: fp32.")
     ] = None,
     only_for: Annotated[
-        Target | None, typer.Option("--for", help="Leave out the variant for the other kind of device.")
+        TargetName | None, typer.Option("--for", help="Leave out the variant for the other kind of device.")
     ] = None,
     solver_steps: Annotated[
         int | None,
@@ -77,7 +72,7 @@ def convert(
     ] = None,
     fps: Annotated[float | None, typer.Option(metavar="N", help="The control rate in training, in Hz.")] = None,
     joints: Annotated[str | None, typer.Option(metavar="A,B,...", help="The action's joint names, in order.")] = None,
-    action_space: Annotated[ActionSpace | None, typer.Option(help="What an action means.")] = None,
+    action_space: Annotated[ActionSpaceName | None, typer.Option(help="What an action means.")] = None,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="YOURS=MODELS", help="Accept an input under your name. Repeatable.")
     ] = None,
@@ -111,15 +106,14 @@ def convert(
     force: Annotated[bool, typer.Option("--force", help="Replace BUNDLE if it is already a bundle.")] = False,
 ) -> None:
     """Turn a policy, a segmenter or a world model into a verified bundle."""
-    from taktd.engines.convert import convert as conversion
-    from taktd.engines.convert.imported.bundle import import_model
-    from taktd.engines.convert.imported.description import read_description
+    from taktd.engines.backends.registry import BACKENDS, has_variant_for
+    from taktd.engines.convert import pipeline
     from taktd.engines.convert.imported.model_file import SUFFIXES
-    from taktd.engines.convert.options import ConvertOptions, is_manifest
-    from taktd.engines.convert.still_joints import still_joint_warnings
+    from taktd.engines.convert.options import ConvertOptions
     from taktd.engines.errors import CheckpointError
     from taktd.engines.families.checkpoint.interface import Hints
-    from taktd.engines.verify.yardsticks import blindness_warning
+    from taktd.engines.kinds.policy.accuracy import blindness_warning
+    from taktd.engines.kinds.registry import describe, kind_of
 
     if fps is not None and not 0 < fps < math.inf:
         raise typer.BadParameter(f"expected a rate above 0, got {fps}", param_hint="--fps")
@@ -136,46 +130,37 @@ def convert(
         base=base,
         size=None if size is None else _size(size),
     )
-    changes, path = _pairs(tolerance, "--tolerance"), Path(source)
+    path = Path(source)
     if path.suffix.lower() in SUFFIXES and path.is_file():
         raise CheckpointError(
             f"{source} needs a manifest. `taktd draft {shlex.quote(source)}` writes one for a policy; "
             "docs/segmentation.md and docs/world-models.md show the others."
         )
+    options = ConvertOptions(
+        precision=(precision or Precision.fp32).value,
+        calibration=calibration,
+        cases=cases,
+        tolerance=_limits(_pairs(tolerance, "--tolerance")),
+        replace=force,
+        hints=hints,
+        only_for=only_for.value if only_for else None,
+        times_kernels=timing,
+        solver_steps=solver_steps,
+        reference=reference,
+        policies=tuple(policy or ()),
+        static_scales=static_scales,
+    )
     with progress() as announce:
-        chosen: PrecisionName = (precision or Precision.fp32).value
-        target: TargetName | None = only_for.value if only_for else None
-        options = ConvertOptions(chosen, calibration, cases, None, force, hints, target, timing, solver_steps)
-        options = replace(options, static_scales=static_scales)
-        report: Report | Findings
-        if not conversion.is_policy(source):
-            options = replace(options, limits=_limits(changes), reference=reference, policies=tuple(policy or ()))
-            written, report = conversion.convert(source, bundle, options, announce)
-        elif reference or policy:
-            raise CheckpointError("--reference and --policy do not apply to a policy. Leave them out.")
-        elif is_manifest(source):
-            if precision or only_for or calibration or solver_steps or static_scales or hints != Hints():
-                raise CheckpointError(
-                    f"only --cases, --tolerance and --force go here. Set fps, space, joints and names in {source}."
-                )
-            limits = _tolerance(read_description(path).precision, changes)
-            written, report = import_model(
-                path, bundle, cases=cases, tolerance=limits, replace=force, progress=announce
-            )
-        else:
-            options = replace(options, tolerance=_tolerance(chosen, changes))
-            written, report = conversion.convert(source, bundle, options, announce)
+        written, report = pipeline.convert(source, bundle, options, announce)
 
     manifest, first = written.manifest, written.manifest.variants[0]
-    backends = [name for name in ("tensorrt", "tensorrt-rtx", "cuda", "cpu") if written.has_variant_for(name)]
+    backends = [name for name in BACKENDS if has_variant_for(written, name)]
     print_line(
         f"Wrote {bundle}: {manifest.family}, {first.precision}, {megabytes(written.size_bytes)}, "
         f"for {', '.join(backends)}."
     )
     print_line(describe_errors(report, (case.answers_from for case in manifest.cases)))
-    if warning := blindness_warning(manifest.yardsticks):
-        print_line(f"Warning: {warning}")
-    for warning in still_joint_warnings(manifest.policy) if manifest.policy else ():
+    for warning in filter(None, [blindness_warning(manifest.yardsticks), *kind_of(written).warnings()]):
         print_line(f"Warning: {warning}")
     if "cpu" not in first.backends and not first.built_for:
         print_line(f"{first.precision} was emulated on this CPU. The GPU verifies it again at each start.")
@@ -183,7 +168,7 @@ def convert(
         print_line(f"Note: {note}")
     if compiles:
         check_after_converting(written, static_scales)
-    beside = f" {manifest.policy.encoder.name}" if manifest.policy and manifest.policy.encoder else ""
+    beside = f" {encoder['name']}" if (encoder := describe(written).get("encoder")) else ""
     print_line(f"Next: taktd serve {shlex.quote(str(bundle))}{beside}")
 
 
@@ -216,15 +201,3 @@ def _limits(changes: dict[str, str]) -> dict[str, float]:
             f"expected limits above 0, got {', '.join(changes.values())}", param_hint="--tolerance"
         )
     return limits
-
-
-def _tolerance(precision: "PrecisionName", changes: dict[str, str]) -> "Tolerance":
-    from taktd.engines.bundle.manifest import Tolerance
-    from taktd.engines.documents import parse
-    from taktd.engines.errors import CheckpointError, listing
-    from taktd.engines.verify.compare import DEFAULT_TOLERANCE
-
-    limits = DEFAULT_TOLERANCE[precision].model_dump()
-    if unknown := changes.keys() - limits.keys():
-        raise typer.BadParameter(f"expected {listing(limits)}; got {listing(unknown)}", param_hint="--tolerance")
-    return parse(Tolerance, limits | changes, "--tolerance", CheckpointError)

@@ -10,9 +10,9 @@ from taktd.runtime.cli.verify import name_sources
 
 def inspect(bundle: BundleArgument, as_json: JsonFlag = False) -> None:
     """Show a bundle's inputs, outputs and size, and the precision that its arithmetic runs in."""
-    from taktd.engines.bundle.description import describe
-    from taktd.engines.bundle.store import open_bundle
+    from taktd.engines.backends.registry import has_variant_for
     from taktd.engines.kinds.policy.spec import PolicySpec
+    from taktd.engines.kinds.registry import describe, open_bundle
 
     opened = open_bundle(bundle)
     opened.check_files()
@@ -42,7 +42,7 @@ def inspect(bundle: BundleArgument, as_json: JsonFlag = False) -> None:
         print_line(line)
     for variant in _without_twins(summary["variants"]):
         _print_arithmetic(variant)
-    if opened.has_variant_for("tensorrt-rtx"):
+    if has_variant_for(opened, "tensorrt-rtx"):
         print_line("\nA GPU's compiler may choose other formats. `taktd build --target` shows what it chooses.")
     sources = name_sources(case.answers_from for case in manifest.cases)
     print_line(f"\n{len(manifest.cases)} stored cases, checked at each start against {sources}.")

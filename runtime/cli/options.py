@@ -5,19 +5,23 @@ import os
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taktd.engines.backends.registry import BACKEND_CHOICES
 from taktd.runtime.errors import StartupError
 
+if TYPE_CHECKING:
 
-class BackendName(str, Enum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-    tensorrt = "tensorrt"
-    tensorrt_rtx = "tensorrt-rtx"
+    class BackendName(str, Enum):
+        """The choices of --backend, which come from the registry."""
+
+        auto = "auto"
+        cpu = "cpu"
+
+else:
+    BackendName = Enum("BackendName", {name.replace("-", "_"): name for name in BACKEND_CHOICES}, type=str)
 
 
 class Precision(str, Enum):

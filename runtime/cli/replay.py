@@ -31,10 +31,13 @@ def replay(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a flight recording through a policy, and show for each joint how far it is from what the robot was given."""
-    from taktd.engines.backends.placement import BackendOptions, Choice, Placement
-    from taktd.engines.bundle.store import open_bundle
-    from taktd.engines.model import Model
+    from taktd.engines.backends.base import BackendOptions
+    from taktd.engines.backends.placement import Choice, Placement
+    from taktd.engines.kinds.policy.model import Policy
+    from taktd.engines.kinds.policy.spec import PolicySpec
+    from taktd.engines.kinds.registry import open_bundle
     from taktd.engines.progress import announced
+    from taktd.engines.verify.loaded import load_bundle
     from taktd.engines.verify.recording.reader import read_recording
     from taktd.engines.verify.replay import Replay
     from taktd.engines.verify.replay import replay as run
@@ -47,7 +50,11 @@ def replay(
 
         def replay_on(choice: Choice) -> tuple[Choice, Replay]:
             announce(f"Loading {bundle}")
-            model = Model.load(choice.bundle, choice.backend, announce, [open_bundle(encoder)] if encoder else ())
+            choice.bundle.spec_of(PolicySpec)
+            model = load_bundle(
+                choice.bundle, choice.backend, announce, [open_bundle(encoder)] if encoder else ()
+            ).model
+            assert isinstance(model, Policy)
             return choice, run(model, announced(requests, "Replaying", announce))
 
         choice, result = Placement([open_bundle(bundle)], BackendOptions(backend.value, threads, emulate)).run(

@@ -94,9 +94,7 @@ def serve(
 
 def _check(sources: "Sources") -> None:
     from taktd.engines.backends.placement import Placement
-    from taktd.engines.bundle.description import describe
-    from taktd.engines.bundle.pairing import encoder_for
-    from taktd.engines.bundle.store import open_bundle
+    from taktd.engines.kinds.registry import describe, encoder_for, open_bundle
     from taktd.runtime.adapters.opening import check_names, read_tokens
     from taktd.runtime.config.settings import SETTABLE
     from taktd.runtime.config.sources import check_bundles

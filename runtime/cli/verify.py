@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,10 +20,12 @@ from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, p
 
 if TYPE_CHECKING:
     from taktd.engines.backends.placement import Choice
-    from taktd.engines.background.compare import Findings
-    from taktd.engines.bundle.manifest import Change, Yardsticks
-    from taktd.engines.verify.compare import JointError, Report
+    from taktd.engines.bundle.manifest import SensitivityBaselines
+    from taktd.engines.kinds.cases import Report
+    from taktd.engines.kinds.policy.accuracy import JointError
+    from taktd.engines.verify.run import Verification
 
+_ACTION_FIGURES = ("action_max_sigma", "action_rms_sigma")
 _SOURCES = {
     "lerobot": "LeRobot's answers",
     "pytorch": "the training script's answers",
@@ -53,8 +55,10 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a bundle's error on this device. Exits with 1 if it is over the bundle's limits."""
-    from taktd.engines.backends.placement import BackendOptions, Placement
-    from taktd.engines.bundle.store import open_bundle
+    from taktd.engines.backends.base import BackendOptions
+    from taktd.engines.backends.placement import Placement
+    from taktd.engines.kinds.registry import open_bundle
+    from taktd.engines.verify.run import check_readers, verify_bundle
 
     opened = open_bundle(bundle)
     if (policy and opened.manifest.kind != "world") or (encoder and opened.manifest.kind != "policy"):
@@ -62,107 +66,72 @@ def verify(
 
     def measure(choice: "Choice") -> bool:
         """Answers that are off are the result here, and no reason to go on to the next backend."""
-        if opened.manifest.policy:
-            return _verify_policy(choice, cases, reference, encoder, as_json)
-        return _verify_background(choice, cases, reference, policy or [], as_json)
+        with progress() as announce:
+            result = verify_bundle(bundle, choice.backend, cases, reference, announce, encoder)
+            readers = check_readers(opened, policy or [], choice.backend)
+        failures = [failure for report in (result.report, *readers) for failure in report.failures]
+        if as_json:
+            print_json({"passed": not failures, "failures": failures} | _as_json(result, readers) | choice.summary)
+            return not failures
+        _print_result(result, choice, has_reference=reference is not None)
+        for folder, report in zip(policy or [], readers, strict=True):
+            print_line(f"{folder} on these latents. {describe_errors(report, ['cases'])}")
+        print_line(f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
+        return not failures
 
     passed = Placement([opened], BackendOptions(backend.value, threads, emulate)).run(measure)
     raise typer.Exit(0 if passed else 1)
 
 
-def _verify_background(
-    choice: "Choice", cases: Path | None, reference: Path | None, policies: list[Path], as_json: bool
-) -> bool:
-    from taktd.engines.background.compare import unchecked
-    from taktd.engines.verify.run import check_readers, verify_background
-
-    with progress() as announce:
-        result = verify_background(choice.bundle.folder, choice.backend, cases, reference, announce)
-        readers = check_readers(choice.bundle, policies, choice.backend)
-    findings = result.report
-    failures = findings.failures + [failure for report in readers for failure in report.failures]
-    if as_json:
-        actions = {
-            name: max((getattr(report, name) for report in readers), default=None)
-            for name in ("action_max_sigma", "action_rms_sigma")
-        }
-        verdict = {
-            "passed": not failures,
-            "failures": failures,
-            "latent_drift": None,
-            **dict.fromkeys(result.tolerance),
-            **actions,
-            **findings.figures,
-        }
-        context = {"answers_from": result.answers_from, "tolerance": result.tolerance}
-        used = {"cases": asdict(findings)["cases"], "made_up_left_out": result.made_up_left_out}
-        print_json(verdict | used | context | choice.summary)
-        return not failures
-    rows = ([name, figure(value), figure(result.tolerance.get(name))] for name, value in findings.figures.items())
-    print_table(["figure", "worst case", "limit"], rows)
-    print_line(f"\nRan as {choice}.")
-    print_line(describe_errors(findings, result.answers_from))
-    print_made_up(result.made_up_left_out)
-    if note := unchecked(result.tolerance, findings.figures):
-        print_line(note)
-    for folder, report in zip(policies, readers, strict=True):
-        print_line(f"{folder} on these latents. {describe_errors(report, ['cases'])}")
-    print_line(f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
-    return not failures
-
-
-def _verify_policy(
-    choice: "Choice", cases: Path | None, reference: Path | None, encoder: Path | None, as_json: bool
-) -> bool:
-    from taktd.engines.verify.run import verify_bundle
-    from taktd.engines.verify.yardsticks import blindness_warning
-
-    with progress() as announce:
-        result = verify_bundle(choice.bundle.folder, choice.backend, cases, reference, announce, encoder)
-    report, limits = result.report, result.tolerance
-    warnings = list(filter(None, [blindness_warning(result.yardsticks)]))
-    if (solver := choice.bundle.policy.solver).trained_steps and cases:
-        warnings.append(
-            f"this bundle takes {solver.steps} solver steps. Against answers that were made with "
-            f"{solver.trained_steps}, the error includes the cost of that."
-        )
-    if as_json:
-        context = {"answers_from": result.answers_from, "tolerance": limits.model_dump(), "warnings": warnings}
-        yardsticks = {"yardsticks": result.yardsticks and result.yardsticks.model_dump()}
-        print_json(
-            asdict(report) | context | yardsticks | {"made_up_left_out": result.made_up_left_out} | choice.summary
-        )
-    else:
-        print_joints(report.joints, report.sigma_from, "error")
-        print_line(f"Ran as {choice}.")
-        print_line(describe_errors(report, result.answers_from))
-        print_made_up(result.made_up_left_out)
-        if reference and "reference" not in result.answers_from:
-            print_line("--reference was not used: every case has its own answer.")
-        print_line(
-            f"Limits: largest {limits.action_max_sigma:g} σ, RMS {limits.action_rms_sigma:g} σ, "
-            f"latent drift {limits.latent_drift:g}."
-        )
-        _print_yardsticks(report, result.yardsticks)
-        for warning in warnings:
-            print_line(f"Warning: {warning}")
-        print_line("Passed." if report.passed else f"FAILED: {'; '.join(report.failures)}.")
-    return report.passed
-
-
-def _print_yardsticks(report: "Report", yardsticks: "Yardsticks | None") -> None:
-    from taktd.engines.verify.yardsticks import CAMERA_NOISE_LEVELS
-
-    if yardsticks is None:
-        print_line("To see these beside the effect of camera noise, give a float32 bundle with --reference.")
-        return
-    changes: dict[str, Report | Change | None] = {
-        "this bundle's error": report,
-        f"float32, with camera noise of {CAMERA_NOISE_LEVELS} grey levels": yardsticks.camera_noise,
-        "float32, with other frames": yardsticks.other_frames,
-        "float32, with another observation": yardsticks.other_observation,
+def _as_json(result: "Verification", readers: "list[Report]") -> dict[str, Any]:
+    """A figure that was not measured is null. A world model's action errors are those of its --policy."""
+    report, unmeasured = result.report, dict.fromkeys(["latent_drift", *result.report.limits])
+    return {
+        **unmeasured,
+        **{name: max((each.figures[name] for each in readers), default=None) for name in _ACTION_FIGURES},
+        **report.figures,
+        **asdict(report)["details"],
+        "cases": [asdict(case) | unmeasured | case.figures for case in report.cases],
+        "answers_from": result.answers_from,
+        "tolerance": report.limits,
+        "warnings": result.warnings,
+        "yardsticks": result.baselines and result.baselines.model_dump(),
+        "made_up_left_out": result.made_up_left_out,
     }
-    rows = ([name, figure(each.action_rms_sigma), figure(each.latent_drift)] for name, each in changes.items() if each)
+
+
+def _print_result(result: "Verification", choice: "Choice", *, has_reference: bool) -> None:
+    report = result.report
+    if joints := report.details.get("joints"):
+        print_joints(joints, report.details["sigma_from"], "error")
+        print_line()
+    rows = ([name, figure(report.figures.get(name)), figure(limit)] for name, limit in report.limits.items())
+    print_table(["figure", "error", "limit"], rows)
+    print_line(f"\nRan as {choice}.")
+    print_line(describe_errors(report, result.answers_from))
+    print_made_up(result.made_up_left_out)
+    if has_reference and "reference" not in result.answers_from:
+        print_line("--reference was not used: every case has its own answer.")
+    if result.baselines:
+        _print_baselines(report, result.baselines)
+    for note in result.notes:
+        print_line(note)
+    for warning in result.warnings:
+        print_line(f"Warning: {warning}")
+
+
+def _print_baselines(report: "Report", baselines: "SensitivityBaselines") -> None:
+    from taktd.engines.kinds.policy.accuracy import CAMERA_NOISE_LEVELS
+
+    changes = {
+        f"float32, with camera noise of {CAMERA_NOISE_LEVELS} grey levels": baselines.camera_noise,
+        "float32, with other frames": baselines.other_frames,
+        "float32, with another observation": baselines.other_observation,
+    }
+    figures = {"this bundle's error": report.figures} | {name: dict(each) for name, each in changes.items() if each}
+    rows = (
+        [name, figure(each["action_rms_sigma"]), figure(each.get("latent_drift"))] for name, each in figures.items()
+    )
     print_line()
     print_table(["", "action RMS (σ)", "latent drift"], rows)
     print_line()
@@ -188,18 +157,11 @@ def name_sources(answers_from: Iterable[str]) -> str:
     return " and ".join(_SOURCES.get(source, source) for source in sorted(set(answers_from)))
 
 
-def describe_errors(report: "Report | Findings", answers_from: Iterable[str]) -> str:
-    scope, figures = f"on {len(report.cases)} cases, against {name_sources(answers_from)}", report.figures
-    if "action_rms_sigma" in figures:
-        text = (
-            f"Action error {scope}: largest {figure(figures['action_max_sigma'])} σ, "
-            f"RMS {figure(figures['action_rms_sigma'])} σ; latent drift {figure(figures.get('latent_drift'))}."
-        )
-    else:
-        text = f"At worst, {scope}: {', '.join(f'{name} {figure(value)}' for name, value in figures.items())}."
+def describe_errors(report: "Report", answers_from: Iterable[str]) -> str:
+    text = f"{report.title} on {len(report.cases)} cases, against {name_sources(answers_from)}: {report.summary}."
     if seen := sum(case.used_for_calibration for case in report.cases):
         text += f" {seen} of the cases were used for calibration, so these figures are optimistic."
-    if cost := getattr(report, "fewer_steps", None):
+    if cost := report.details.get("fewer_steps"):
         text += (
             f"\nTaking {cost.steps} of {cost.trained_steps} solver steps, it is {figure(cost.action_rms_sigma)} σ RMS "
             f"from the checkpoint's actions, and at most {figure(cost.action_max_sigma)} σ."

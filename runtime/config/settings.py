@@ -7,7 +7,8 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from taktd.engines.backends.placement import BackendOptions
+from taktd.engines.backends.base import BackendOptions
+from taktd.engines.backends.registry import BACKEND_CHOICES
 from taktd.engines.builtin import SERVED_BY_DEFAULT
 from taktd.engines.bundle.schema import Section
 from taktd.robots.wire import DEFAULT_ENDPOINT
@@ -83,7 +84,7 @@ class Settings(Section):
     allowed_clients: _Paths = Field(default=[])
     insecure: bool = False
     max_clients: _Count = Field(default=64, ge=1, le=1024)
-    backend: Literal["auto", "cpu", "cuda", "tensorrt", "tensorrt-rtx"] = "auto"
+    backend: Literal[BACKEND_CHOICES] = "auto"  # type: ignore[valid-type]
     threads: _Count | None = Field(default=None, ge=1, le=1024)
     emulate: bool = False
     cuda_graphs: bool = True

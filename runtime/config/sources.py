@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.documents import parse_toml, read_toml_text
 from taktd.engines.errors import BundleError, ConfigError
+from taktd.engines.kinds.registry import open_bundle
 from taktd.runtime.config.mistakes import explain, line_of
 from taktd.runtime.config.settings import FORMAT_VERSION, LISTS, SETTABLE, Assignment, Settings
 

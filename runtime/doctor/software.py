@@ -6,10 +6,11 @@ from contextlib import closing
 from importlib import import_module, metadata, util
 from pathlib import Path
 
-from taktd.engines.backends import GPU_BACKENDS, select_backend
+from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cuda.backend import GpuBackend
 from taktd.engines.backends.cuda.driver import Gpu, probe_gpu
 from taktd.engines.backends.cuda.driver_device import DriverDevice
+from taktd.engines.backends.registry import GPU_BACKENDS
 from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.errors import EngineError
 from taktd.runtime.doctor.finding import Finding

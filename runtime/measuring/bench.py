@@ -61,11 +61,12 @@ def _request_for(
 def gpu_figures(folder: Path, result: dict[str, Any], without_graphs: dict[str, Any]) -> dict[str, Any]:
     """From two runs of `bench` on this machine's GPU, whose daemons have ended."""
     from taktd.engines.backends.cuda import bandwidth
-    from taktd.engines.bundle.store import open_bundle
+    from taktd.engines.backends.registry import variant_for
+    from taktd.engines.kinds.registry import kind_of, open_bundle
 
     bundle, floor = open_bundle(folder), None
-    spec = bundle.manifest.policy
-    if spec and (weight_bytes := bandwidth.weight_traffic_bytes(spec, bundle.variant_for(result["backend"]))):
+    plan = kind_of(bundle).plan
+    if plan.parts and (weight_bytes := bandwidth.weight_traffic_bytes(plan, variant_for(bundle, result["backend"]))):
         bytes_per_s = bandwidth.measure_bytes_per_s()
         floor_ms = 1e3 * weight_bytes / bytes_per_s
         share = floor_ms / result["stages_ms"]["gpu"]["p50"]

@@ -10,12 +10,12 @@ from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
 
 from taktd.engines.arrays import Floats
 from taktd.engines.errors import InputError
-from taktd.engines.kinds.policy.frames import as_frame
-from taktd.engines.kinds.policy.observation import check_numbers
+from taktd.engines.kinds.inputs import as_frame, check_numbers
+from taktd.engines.kinds.policy.kind import Predict
 from taktd.engines.verify.recording import messages
 from taktd.robots.errors import TaktdError
 from taktd.robots.wire import Jpeg, Message, Value
-from taktd.runtime.scheduling.requests import Predict, Request
+from taktd.runtime.scheduling.requests import Request
 
 # For all that is not a camera of the model: a client could send any amount of it.
 _INLINE_BYTES = 2**16
@@ -37,7 +37,7 @@ class Entry:
     @property
     def size_bytes(self) -> int:
         """About what it holds in memory."""
-        texts = (len(text) for pair in self.request.observation.items() for text in pair if isinstance(text, str))
+        texts = (len(text) for pair in self.request.task.inputs.items() for text in pair if isinstance(text, str))
         return _OVERHEAD_BYTES + self.request.size_bytes + sum(texts)
 
     def as_messages(self) -> dict[str, Image | messages.Request]:
@@ -46,15 +46,15 @@ class Entry:
         assert isinstance(task, Predict)
         images, inputs = self._observation()
         state = next(entry for entry in description["inputs"] if entry["type"] == "vector")
-        sent_as = next((name for name in _names(state) if name in self.request.observation), None)
-        pose = _numbers(self.request.observation[sent_as], 1, 2) if sent_as else None
-        prefix, noise = _numbers(task.prefix and task.prefix.actions, 2), _numbers(task.noise, 2, 3)
+        sent_as = next((name for name in _names(state) if name in self.request.task.inputs), None)
+        pose = _numbers(self.request.task.inputs[sent_as], 1, 2) if sent_as else None
+        prefix, noise = _numbers(task.prefix, 2), _numbers(task.noise, 2, 3)
         request = messages.Request(
             model=description["name"],
             **{key: description[key] for key in ("fingerprint", "backend", "precision", "emulated")},
             client=self.request.peer,
             robot=messages.Robot(**vars(robot)) if robot else None,
-            made_up=task.made_up,
+            made_up=bool(task.made_up),
             observation=inputs,
             state_name=sent_as,
             state=None if pose is None else np.atleast_2d(pose)[-1].tolist(),
@@ -63,7 +63,7 @@ class Entry:
             noise_law=description["noise"]["law"],
             noise=None if noise is None else messages.Packed.of(noise),
             prefix=None if prefix is None else messages.rows_of(prefix),
-            delay_rows=task.prefix.delay_rows if task.prefix else None,
+            delay_rows=None if task.prefix is None else task.delay_rows,
             **self._ending(),
         )
         return {**images, f"/{description['name']}/request": request}
@@ -72,7 +72,7 @@ class Entry:
         known = {name: entry for entry in self.description["inputs"] for name in _names(entry)}
         images, inputs, room_bytes = {}, [], _INLINE_BYTES
         # What the model reads has the first claim on the room.
-        for name, value in sorted(self.request.observation.items(), key=lambda item: item[0] not in known):
+        for name, value in sorted(self.request.task.inputs.items(), key=lambda item: item[0] not in known):
             fields: dict[str, Any] = {}
             if name in known and known[name]["type"] == "image" and (image := _image(name, value)) is not None:
                 topic = f"/{self.description['name']}/{'jpeg' if isinstance(value, Jpeg) else 'image'}/{name}"

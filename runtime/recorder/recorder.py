@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from taktd.engines.errors import ConfigError
+from taktd.engines.kinds.policy.kind import Predict
+from taktd.robots.errors import TaktdError
+from taktd.robots.wire import Message
 from taktd.runtime.recorder.entry import Entry, power_message
 from taktd.runtime.recorder.ring import Ring
 from taktd.runtime.recorder.segment import Segment
+from taktd.runtime.scheduling.observers import RequestObserver, RequestRecord
 from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
@@ -26,7 +30,7 @@ _BATCH_BYTES = 2**22
 _MISSES_SHOW_FOR_S = 60.0
 
 
-class Recorder:
+class Recorder(RequestObserver):
     """Use it as a context manager."""
 
     def __init__(self, folder: Path, limit_bytes: int, monitor: Monitor) -> None:
@@ -55,6 +59,12 @@ class Recorder:
         self._stopping = True
         self._woken.set()
         self._thread.join(_CLOSING_S)
+
+    def replied(self, record: RequestRecord, outcome: Message | TaktdError) -> None:
+        # A flood of requests that never ran would push the robot's own out of the ring.
+        is_a_robots = record.request.robot and isinstance(outcome, TaktdError) and outcome.code == "expired"
+        if isinstance(record.request.task, Predict) and (record.steps_done or is_a_robots):
+            self.offer(Entry(record.model.description, record.request, record.received_s, outcome))
 
     def offer(self, entry: Entry) -> None:
         """Any thread may call it, and none waits."""

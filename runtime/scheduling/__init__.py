@@ -1,1 +1,1 @@
-"""From a request to its reply: the models in service, their threads, and whose turn it is."""
+"""The models in service, a thread for each, and whose step runs next on each device."""

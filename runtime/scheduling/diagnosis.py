@@ -19,6 +19,8 @@ _OUTLIERS_NAMED = 8
 
 @dataclass(frozen=True)
 class Slowdown:
+    """A model's time for a request now, against its best."""
+
     now_ms: float
     best_ms: float
     conditions_then: Conditions
@@ -32,7 +34,7 @@ class _History:
 
 
 class PaceWatch:
-    """Compares the latest requests with the best stretch of the same kind, since larger frames are no fault."""
+    """A check of the latest requests against the best stretch of like ones, since larger frames are no fault."""
 
     def __init__(self, conditions: Callable[[], Conditions]) -> None:
         self._conditions = conditions

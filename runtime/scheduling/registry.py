@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from taktd.engines.backends.placement import BackendOptions, Choice, Placement
-from taktd.engines.bundle.store import Bundle, open_bundle
+from taktd.engines.backends.base import BackendOptions
+from taktd.engines.backends.placement import Choice, Placement
+from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import DeviceLostError, EngineError
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Progress
 from taktd.robots.errors import failure
 from taktd.runtime.config.settings import Assignment
@@ -22,7 +24,7 @@ from taktd.telemetry.monitor import Monitor
 
 
 @dataclass(frozen=True)
-class _Casting:
+class _WorkerSet:
     """The workers for a set of assignments, and what it takes to make another for one that fails to load."""
 
     workers: dict[str, Worker]
@@ -31,7 +33,7 @@ class _Casting:
 
 
 class ModelRegistry:
-    """Any thread may ask about it. Devices do not wait for each other."""
+    """The models in service, each with its worker. Any thread may ask about it. Devices do not wait for each other."""
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class ModelRegistry:
     ) -> None:
         """Reads the manifests and chooses the devices. `on_change` is called when it is ready, and as workers end."""
         self._options, self._monitor, self._progress, self._on_change = options, monitor, progress, on_change
-        self._turns: dict[str, DeviceQueue] = defaultdict(DeviceQueue)
+        self._queues: dict[str, DeviceQueue] = defaultdict(DeviceQueue)
         self._swap = threading.Lock()
         self._serving: dict[str, Worker] = {}
         self._devices = {name: assignment.device for name, assignment in assignments.items()}
@@ -51,7 +53,7 @@ class ModelRegistry:
         """Those that are coming or going."""
         self._failure: BaseException | None = None
         self.ready = self.is_stopping = False
-        self._first = self._cast(assignments)
+        self._first = self._workers_for(assignments)
         self._serving = self._first.workers
 
     @property
@@ -64,7 +66,7 @@ class ModelRegistry:
 
     @property
     def waiting(self) -> int:
-        return sum(turns.waiting for turns in list(self._turns.values()))
+        return sum(queue.waiting for queue in list(self._queues.values()))
 
     @property
     def is_serving(self) -> bool:
@@ -82,7 +84,7 @@ class ModelRegistry:
 
     def longest_step(self) -> tuple[str, float] | None:
         """The model whose step has been under way the longest, and for how many seconds."""
-        steps = [running for turns in list(self._turns.values()) if (running := turns.running)]
+        steps = [running for queue in list(self._queues.values()) if (running := queue.running)]
         if not steps:
             return None
         job, began_s = min(steps, key=lambda step: step[1])
@@ -103,7 +105,7 @@ class ModelRegistry:
         elif not self.ready:
             job.end(failure("not_ready", "the daemon is still loading and verifying its models"))
         else:
-            self._turns[job.model.device_id].submit(job)
+            self._queues[job.model.device_id].submit(job)
 
     def replace(
         self,
@@ -116,13 +118,13 @@ class ModelRegistry:
         It blocks, and only one thread may call it. `check_models` is given the descriptions of all that would be
         served, and `check_room` the bytes that the CPU's new models need.
         """
-        casting, old = self._cast(assignments), self._serving
-        wanted = casting.workers
+        worker_set, old = self._workers_for(assignments), self._serving
+        wanted = worker_set.workers
         self._others = new = [worker for worker in wanted.values() if worker not in old.values()]
         try:
             check_models([worker.model.description for worker in wanted.values()])
             check_room(_cpu_bytes(new))
-            self._load(casting, new, check_room)
+            self._load(worker_set, new, check_room)
             with self._swap:
                 self._check_not_stopping()
                 self._serving, self._others = (
@@ -131,7 +133,7 @@ class ModelRegistry:
                 )
                 self._devices = {name: assignment.device for name, assignment in assignments.items()}
         finally:
-            self._see_off(self._others)
+            self._retire(self._others)
         return [worker.model.name for worker in new]
 
     def drain(self) -> None:
@@ -139,13 +141,13 @@ class ModelRegistry:
         with self._swap:
             self.is_stopping = True
         for worker in (*self._serving.values(), *self._others):
-            worker.retire() if worker.model.kind == "policy" else worker.stop()
+            worker.retire() if worker.model.preempts else worker.stop()
 
     def stop(self) -> None:
         for worker in (*self._serving.values(), *self._others):
             worker.stop()
 
-    def _cast(self, assignments: Mapping[str, Assignment]) -> _Casting:
+    def _workers_for(self, assignments: Mapping[str, Assignment]) -> _WorkerSet:
         """Those that would serve the same again are kept."""
         # Resolved, so that a link that is turned to another bundle during the loading does not mix the two.
         bundles = {name: open_bundle(assignment.bundle.resolve()) for name, assignment in assignments.items()}
@@ -160,26 +162,26 @@ class ModelRegistry:
         )
         for name, choice in zip(names, placement.choices, strict=True):
             workers[name] = self._worker(name, choice, placement, others)
-        return _Casting({name: workers[name] for name in assignments}, placement, others)
+        return _WorkerSet({name: workers[name] for name in assignments}, placement, others)
 
     def _worker(self, name: str, choice: Choice, placement: Placement, others: Sequence[Bundle]) -> Worker:
         model = ServedModel(name, choice, others, self._monitor, self._progress)
-        return Worker(model, self._turns[model.device_id], placement.using(choice), self._on_change)
+        return Worker(model, self._queues[model.device_id], placement.using(choice), self._on_change)
 
     def _load_at_start(self) -> None:
-        casting = self._first
+        worker_set = self._first
         del self._first  # Or the first models would stay in memory after a reload.
         try:
-            self._load(casting, list(casting.workers.values()), lambda _: None)
+            self._load(worker_set, list(worker_set.workers.values()), lambda _: None)
             self.ready = not self.is_stopping
         except BaseException as error:
             self._failure = None if self.is_stopping else error
         self._on_change()
 
-    def _load(self, casting: _Casting, workers: list[Worker], check_room: Callable[[int], None]) -> None:
+    def _load(self, worker_set: _WorkerSet, workers: list[Worker], check_room: Callable[[int], None]) -> None:
         """One at a time, since a build takes all the memory that it can get.
 
-        Under `auto`, one that fails gives its place, here and in the casting, to one with the next backend.
+        Under `auto`, one that fails gives its place, here and in the set, to one with the next backend.
         """
         loaded = 0
         while loaded < len(workers):
@@ -189,16 +191,16 @@ class ModelRegistry:
                 workers[loaded].load()
                 loaded += 1
             except EngineError as error:
-                choice = casting.placement.instead_of(model.choice, error)
-                successor = self._worker(model.name, choice, casting.placement, casting.bundles)
-                workers[loaded] = casting.workers[model.name] = successor
+                choice = worker_set.placement.instead_of(model.choice, error)
+                successor = self._worker(model.name, choice, worker_set.placement, worker_set.bundles)
+                workers[loaded] = worker_set.workers[model.name] = successor
                 check_room(_cpu_bytes(workers[loaded:]))
 
     def _check_not_stopping(self) -> None:
         if self.is_stopping:
             raise StartupError("the daemon is shutting down")
 
-    def _see_off(self, workers: Sequence[Worker]) -> None:
+    def _retire(self, workers: Sequence[Worker]) -> None:
         for worker in workers:
             worker.retire()
         for worker in workers:

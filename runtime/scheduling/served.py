@@ -9,14 +9,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from taktd.engines.backends.placement import Choice
-from taktd.engines.bundle.description import describe
 from taktd.engines.bundle.mapped import MappedFiles
-from taktd.engines.bundle.pairing import encoder_for
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import InferenceError
-from taktd.engines.model import BackgroundModel, Model, load_model
+from taktd.engines.kinds.registry import describe, encoder_for, kind_of
 from taktd.engines.progress import Progress
-from taktd.engines.stepping import StepTimes
+from taktd.engines.verify.loaded import LoadedBundle, load_bundle
 from taktd.robots.errors import ModelError, TaktdError
 from taktd.runtime.scheduling.diagnosis import PaceWatch, likely_cause
 from taktd.telemetry.accounting.ledger import Key
@@ -32,14 +30,16 @@ _IN_HEALTH = ("name", "kind", "family", "backend", "device", "device_id", "preci
 
 
 class ServedModel:
-    loaded: Model | BackgroundModel
+    """A bundle under its name in the daemon, with its description and its health."""
+
+    loaded: LoadedBundle
 
     def __init__(
         self, name: str, choice: Choice, others: Sequence[Bundle], monitor: Monitor, progress: Progress
     ) -> None:
         self._progress = progress.about(name)
         self._monitor, self._pace = monitor, PaceWatch(lambda: monitor.conditions)
-        self.name, self.kind, self.device_id = name, choice.bundle.manifest.kind, choice.backend.device_id
+        self.name, self.preempts, self.device_id = name, kind_of(choice.bundle).preempts, choice.backend.device_id
         self.choice, self._bundle, self._encoder = choice, choice.bundle, encoder_for(choice.bundle, others)
         self.description: dict[str, Any] = {"name": name} | choice.summary | describe(choice.bundle)
         if self._encoder:
@@ -55,15 +55,6 @@ class ServedModel:
         self._engine_ms: deque[float] = deque(maxlen=_LATENCY_WINDOW)
         self._fault: str | None = None
         self._no_room = "", -math.inf
-
-    @property
-    def times(self) -> StepTimes:
-        return self.loaded.policy.times if isinstance(self.loaded, Model) else self.loaded.engine.times
-
-    @property
-    def interleaves(self) -> bool:
-        """A GPU has one set of buffers for each policy."""
-        return self.device_id == "cpu" if isinstance(self.loaded, Model) else self.loaded.engine.interleaves
 
     @property
     def weight_bytes(self) -> int:
@@ -84,7 +75,7 @@ class ServedModel:
         encoders = [self._encoder] if self._encoder else []
         self._files = [MappedFiles(bundle) for bundle in (self._bundle, *encoders)]
         with self._monitor.busy(_LOADING):
-            self.loaded = load_model(self._bundle, self.choice.backend, self._progress, encoders)
+            self.loaded = load_bundle(self._bundle, self.choice.backend, self._progress, encoders)
             self._progress(f"replaying {len(self._bundle.manifest.cases)} reference cases")
             figures = self.loaded.self_test().figures
         sources = sorted({case.answers_from for case in self._bundle.manifest.cases})
@@ -115,7 +106,7 @@ class ServedModel:
         return warnings
 
     def count(self, error: TaktdError, *, too_slow: bool = False) -> None:
-        """`too_slow`: it expired mostly while it was being worked on."""
+        """Count a failed request. `too_slow` means that it expired mostly while it was being worked on."""
         with self._lock:
             self._errors[error.code] += 1
             self._misses.update(["engine"] * too_slow)
@@ -126,7 +117,7 @@ class ServedModel:
         if error.code == "no_room":
             _log.warning("%s has no room: %s", self.name, error)
             self._no_room = str(error), time.monotonic()
-            self.times.reset_to_fastest()
+            self.loaded.model.times.reset_to_fastest()
 
     def note_answer(self, kind_of_request: Hashable, engine_ms: float, late_by: str | None) -> None:
         self._pace.add(kind_of_request, engine_ms, time.monotonic())
@@ -149,7 +140,7 @@ class ServedModel:
             )
         if time.monotonic() - self._no_room[1] < _NO_ROOM_SHOWS_FOR_S:
             causes.append(f"{self.name} has no room: {self._no_room[0]}")
-        longest = self.times.longest() if self._verification else None
+        longest = self.loaded.model.times.longest() if self._verification else None
         return {key: self.description[key] for key in _IN_HEALTH} | {
             "backend_reason": self.choice.reason,
             "cuda_graphs": self._cuda_graphs(),
@@ -166,4 +157,4 @@ class ServedModel:
         }
 
     def _cuda_graphs(self) -> str | None:
-        return self.loaded.cuda_graphs if self._verification else None
+        return self.loaded.model.executor.cuda_graphs if self._verification else None

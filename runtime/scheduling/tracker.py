@@ -33,6 +33,8 @@ class _Robot:
 
 
 class RobotTracker:
+    """The status of each robot that has asked lately, for health."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._robots: OrderedDict[str, _Robot] = OrderedDict()

@@ -19,7 +19,7 @@ _BLOCKED_POLL_S = 0.02
 
 
 class DeviceQueue:
-    """One device's schedule, and whose step is running."""
+    """One device's schedule behind a lock, and whose step is running."""
 
     def __init__(self) -> None:
         self._schedule: Schedule[Job] = Schedule()
@@ -101,10 +101,12 @@ class DeviceQueue:
 
 
 class Worker:
+    """The thread of one model."""
+
     def __init__(
-        self, model: ServedModel, turns: DeviceQueue, device: AbstractContextManager[object], on_end: Callable[[], None]
+        self, model: ServedModel, queue: DeviceQueue, device: AbstractContextManager[object], on_end: Callable[[], None]
     ) -> None:
-        self.model, self.turns, self._device, self._on_end = model, turns, device, on_end
+        self.model, self.queue, self._device, self._on_end = model, queue, device, on_end
         self.failure: BaseException | None = None
         self.finished = threading.Event()
         self._settled = threading.Event()
@@ -116,7 +118,7 @@ class Worker:
 
     def load(self) -> None:
         """Returns when the model is verified and takes requests. Raises if it is not."""
-        self.turns.join(self.model)
+        self.queue.join(self.model)
         self._has_started = True
         threading.Thread(target=self._run, name="taktd-worker", daemon=True).start()
         self._settled.wait()
@@ -124,25 +126,25 @@ class Worker:
             raise self.failure
 
     def retire(self) -> None:
-        self.turns.retire(self.model)
+        self.queue.retire(self.model)
 
     def stop(self) -> None:
         """Also refuses what it has accepted."""
         self._is_stopping = True
         self.retire()
-        self.turns.refuse(self.model)
+        self.queue.refuse(self.model)
 
     def _run(self) -> None:
         try:
             with self._device:
                 self.model.load()
                 self._settled.set()
-                while job := self.turns.next_for(self.model, wait=True):
+                while job := self.queue.next_for(self.model, wait=True):
                     self._stay_with(job)
                     del job  # Or an idle daemon would keep the last observation.
         except BaseException as error:
             self.failure = error
-        self.turns.leave(self.model)
+        self.queue.leave(self.model)
         self.finished.set()
         self._settled.set()
         self._on_end()
@@ -152,15 +154,15 @@ class Worker:
 
     def _stay_with(self, job: Job) -> None:
         """Until it is done or another's turn has come."""
-        with job.metered():
+        with job.working():
             while (outcome := job.advance()) is None:
-                self.turns.end_step(job, is_last=False)
+                self.queue.end_step(job, is_last=False)
                 if self._is_stopping:
-                    self.turns.refuse(self.model)
-                if self.turns.next_for(self.model, wait=False) is not job:
+                    self.queue.refuse(self.model)
+                if self.queue.next_for(self.model, wait=False) is not job:
                     return
         # Before the reply, so that whoever has the answer never finds the daemon busy with it.
-        self.turns.end_step(job, is_last=True)
+        self.queue.end_step(job, is_last=True)
         job.end(outcome)
         if isinstance(outcome, TaktdError) and outcome.code == "device_lost":
             raise DeviceLostError(str(outcome))

@@ -16,6 +16,7 @@ from taktd.runtime.errors import StartupError
 from taktd.runtime.network.access import Access
 from taktd.runtime.network.endpoint import metrics_address
 from taktd.runtime.recorder.recorder import Recorder
+from taktd.runtime.scheduling.observers import EnergyObserver, RobotObserver, StatisticsObserver
 from taktd.runtime.scheduling.registry import ModelRegistry
 from taktd.runtime.scheduling.tracker import RobotTracker
 from taktd.runtime.serving.health import Health
@@ -92,7 +93,8 @@ class Daemon:
         for warning in (*warnings, *self._access.unusable):
             _log.warning("%s", warning)
         health = Health(registry, monitor, tracker, warnings, self._reloader, recorder)
-        self._service = Service(registry, health, monitor, tracker, recorder, settings.max_clients)
+        observers = [RobotObserver(tracker), EnergyObserver(monitor), StatisticsObserver(), *filter(None, [recorder])]
+        self._service = Service(registry, health, observers, settings.max_clients)
         health.watch([*self._own, *open_listeners(stack, settings, self._tokens, server, self._service)])
         self._supervisor = Supervisor(self._notifier, health.report)
         if settings.metrics:

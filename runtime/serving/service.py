@@ -3,42 +3,41 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 
 from taktd.engines.errors import listing
-from taktd.engines.kinds.segmentation.prompts import MAX_PROMPTS
-from taktd.engines.kinds.world.inputs import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENCES
+from taktd.engines.kinds.registry import KINDS
 from taktd.robots import wire
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.wire import Buffer, Message, shown
-from taktd.runtime.errors import as_failure
 from taktd.runtime.network.peers import REQUESTS_PER_S
-from taktd.runtime.recorder.recorder import Recorder
 from taktd.runtime.scheduling.job import Job
+from taktd.runtime.scheduling.observers import RequestObserver
 from taktd.runtime.scheduling.registry import ModelRegistry
-from taktd.runtime.scheduling.requests import OPERATIONS, Request, parse_request, request_id
+from taktd.runtime.scheduling.requests import OPERATIONS, Request, parse_request, request_id, wire_error
 from taktd.runtime.scheduling.schedule import MAX_WAITING
-from taktd.runtime.scheduling.tracker import RobotTracker
-from taktd.runtime.serving.health import Health
-from taktd.telemetry.monitor import Monitor
 
 Send = Callable[[list[Buffer]], None]
 
 
+class HealthReports(Protocol):
+    """The source of the replies that need no model."""
+
+    version: str
+
+    def report(self) -> dict[str, Any]: ...
+    def energy(self) -> dict[str, Any]: ...
+
+
 class Service:
+    """taktd's own protocol, and the way to a model for the adapters of other protocols."""
+
     def __init__(
-        self,
-        registry: ModelRegistry,
-        health: Health,
-        monitor: Monitor,
-        tracker: RobotTracker,
-        recorder: Recorder | None,
-        max_clients: int,
+        self, registry: ModelRegistry, health: HealthReports, observers: Sequence[RequestObserver], max_clients: int
     ) -> None:
-        self._registry, self._health, self._max_clients = registry, health, max_clients
-        self._books = monitor, tracker, recorder
+        self._registry, self._health, self._observers, self._max_clients = registry, health, observers, max_clients
         self._instance = secrets.token_hex(8)
 
     @property
@@ -49,16 +48,12 @@ class Service:
         return only_policy([model.description for model in self._registry.models], name)
 
     def submit(
-        self,
-        request: Request,
-        respond: Callable[[Message | TaktdError], None],
-        operation: str = "predict",
-        received_s: float | None = None,
+        self, request: Request, respond: Callable[[Message | TaktdError], None], received_s: float | None = None
     ) -> None:
-        """From any thread. It raises, or else calls `respond` exactly once."""
+        """Queue a request, from any thread. It raises, or else calls `respond` exactly once."""
         with self._registry.held() as models:
-            index = _index_of([model.description for model in models], request.model, request.kind, operation)
-            self._registry.submit(Job(models[index], request, received_s or time.perf_counter(), respond, *self._books))
+            model = models[_index_of([each.description for each in models], request.model, request.operation)]
+            self._registry.submit(Job(model, request, received_s or time.perf_counter(), respond, self._observers))
 
     def handle(self, frames: Sequence[Buffer], peer: str, admit: Callable[[], None], send: Send) -> None:
         """Calls `send` exactly once: now, or later from any thread. `admit` raises if the peer may not use a model."""
@@ -74,7 +69,7 @@ class Service:
             operation = message.header.get("op")
             if isinstance(operation, str) and operation in OPERATIONS:
                 admit()
-                self.submit(parse_request(message, peer), respond, operation, received_s)
+                self.submit(parse_request(message, peer), respond, received_s)
             elif operation == "describe":
                 respond(Message(self._describe()))
             elif operation == "health":
@@ -85,7 +80,7 @@ class Service:
                 known = listing([*OPERATIONS, "describe", "health", "energy"])
                 raise failure("bad_message", f"'op': expected one of {known}, got {shown(operation)}")
         except Exception as error:
-            respond(as_failure(error))
+            respond(wire_error(error))
 
     def _encode(self, outcome: Message | TaktdError, identifier: int | None) -> list[Buffer]:
         if isinstance(outcome, TaktdError):
@@ -110,21 +105,19 @@ class Service:
                 "clients": self._max_clients,
                 "requests_per_s": REQUESTS_PER_S,
                 "waiting_requests": MAX_WAITING,
-                "prompts": MAX_PROMPTS,
-                "horizon_steps": MAX_HORIZON,
-                "action_sequences": MAX_SEQUENCES,
-                "clip_frames": MAX_CLIP_FRAMES,
+                **{name: limit for kind in KINDS.values() for name, limit in kind.request_limits.items()},
             },
             "models": [model.description for model in self._registry.models],
         }
 
 
 def only_policy(descriptions: Sequence[dict[str, Any]], name: str | None) -> dict[str, Any]:
-    return descriptions[_index_of(descriptions, name, "policy", "predict")]
+    return descriptions[_index_of(descriptions, name, "predict")]
 
 
-def _index_of(descriptions: Sequence[dict[str, Any]], name: str | None, kind: str, operation: str) -> int:
+def _index_of(descriptions: Sequence[dict[str, Any]], name: str | None, operation: str) -> int:
     """The name may be left out if only one model is of the kind."""
+    kind = OPERATIONS[operation]
     kinds = {description["name"]: description["kind"] for description in descriptions}
     able = [each for each in kinds if kinds[each] == kind]
     if name in able or (name is None and len(able) == 1):

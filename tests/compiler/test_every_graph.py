@@ -10,14 +10,14 @@ from support.family import copy_family
 from support.gpu import UNJUDGED, toy_bundle
 from support.model import MODELS, colour_segmenter, converted, toy_pair, toy_world
 from support.reference import ReferenceBackend
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.builtin import SERVED_BY_DEFAULT, SIM_CALIBRATION, SIM_POLICY
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.convert.compiler.report import compile_bundle
 from taktd.engines.convert.compiler.rtx import Compiler
-from taktd.engines.families import BACKGROUND_FAMILIES, FAMILIES
+from taktd.engines.families import FAMILIES
 from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.model import load_model
+from taktd.engines.kinds.registry import open_bundle
+from taktd.engines.verify.loaded import load_bundle
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -58,7 +58,7 @@ def bundle_of(name, form, folder):
     elif name == "own_world":
         source = toy_world(folder / "own")
         # Accuracy is not judged here, and four bits are too few for a model this small.
-        options = {} if form == "fp32" else options | {"limits": {"frame_error": 1}}
+        options = {} if form == "fp32" else options | {"tolerance": {"frame_error": 1}}
     else:
         source = MODELS / name
         options |= {"hints": Hints(size=(16, 24) if name == "wan" else None)}
@@ -82,7 +82,7 @@ def test_it_compiles_and_onnxs_evaluator_finds_the_error_that_the_emulation_does
     assert all(stage.cost.kernels for stage in compile_bundle(bundle, compiler).stages)
 
     found, emulated = (
-        load_model(bundle, backend()).self_test().figures for backend in (ReferenceBackend, EmulatingBackend)
+        load_bundle(bundle, backend()).self_test().figures for backend in (ReferenceBackend, EmulatingBackend)
     )
     # The two round alike but not the same, so their errors are two draws of one size.
     for figure in {"action_rms_sigma", "latent_drift"} & found.keys() if form != "fp32" else ():
@@ -90,7 +90,7 @@ def test_it_compiles_and_onnxs_evaluator_finds_the_error_that_the_emulation_does
 
 
 def test_no_family_is_left_out():
-    assert {*FAMILIES, *BACKGROUND_FAMILIES} == {
+    assert set(FAMILIES) == {
         *("smolvla", "act", "diffusion", "pi0", "pi05", "keypoint_flow"),
         *("sam2", "sam2_video", "AutoencoderKLWan", "tdmpc"),
     }, "add the new one to NAMES"

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import STATE, copy_checkpoint, lerobot_case, make_bundle, taktd
+from support import STATE, copy_checkpoint, lerobot_case, make_bundle, read_policy_case, taktd
 from support.manual import blocks, lines_of
 from support.model import MODELS
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.verify.cases import read_case
 from taktd.robots import Client, Controller
 from taktd.robots.profiles import load_limits
 from taktd.runtime.launch import launch_daemon
@@ -139,7 +138,7 @@ def test_segmenting(here):
 
 
 def test_imagining():
-    observation = read_case(SIM_POLICY["fp32"] / "cases/0.npz").observation
+    observation = read_policy_case(SIM_POLICY["fp32"] / "cases/0.npz").inputs
     imagining, watching = blocks("docs/world-models.md", "python")
     with served("taktd serve") as endpoint, ExitStack() as stack:
         names = run_snippet(imagining, endpoint, observation=observation, actions=np.zeros((2, 5, 4)))

@@ -126,7 +126,7 @@ def test_daemons_that_are_silent_at_first_are_waited_for_and_one_whose_model_fai
     spoilt = shutil.copytree(echo(1), tmp_path / "spoilt")
     with two_daemons(spoilt, echo(1)) as daemons, ThreadPoolExecutor() as pool:  # noqa: SIM117
         with Client([daemon.endpoint for daemon in daemons], 60, failover_s=0.1) as robot:
-            (spoilt / "imported/model.onnx").write_bytes(b"spoilt")
+            (spoilt / "fp32/model.onnx").write_bytes(b"spoilt")
             for daemon in daemons:
                 daemon.process.send_signal(signal.SIGSTOP)
             pending = pool.submit(offset_of, robot)

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from support import ROOT
-from taktd.engines.backends import GPU_BACKENDS
-from taktd.engines.bundle.store import open_bundle
+from taktd.engines.backends.registry import GPU_BACKENDS
+from taktd.engines.kinds.registry import open_bundle
 from tools import gpu_report
 
 pytestmark = pytest.mark.heavy

@@ -25,7 +25,7 @@ WIDTHS_AT_ZERO = pytest.approx(LOW / (HIGH - LOW), rel=1e-3)
 def seen(roll):
     state = statistic("pi05", f"{STATE}.mean").copy()
     state[4] = roll
-    return family_case("pi05").observation | {STATE: state}
+    return family_case("pi05").inputs | {STATE: state}
 
 
 @pytest.fixture(scope="module")

@@ -18,9 +18,9 @@ from support import DATA, STATE, TOP, WRIST, assert_refused, lerobot_case, taktd
 from support.energy import orin_nano
 from support.model import colour_segmenter
 from support.service import offset_of
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import CaseError
-from taktd.engines.verify.cases import digest_of
+from taktd.engines.kinds.cases import digest_of
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.recording.reader import read_recording
 from taktd.robots import Client, RequestError, RobotStatus
 from taktd.runtime.launch import launch_daemon

@@ -50,7 +50,7 @@ def infer(connection, observation):
 
 
 def droid(index=0):
-    seen = family_case("act", index).observation
+    seen = family_case("act", index).inputs
     frames = {"observation/exterior": seen[TOP], "observation/wrist": seen[WRIST]}
     return frames | {"observation/joint_position": seen[STATE][:5], "observation/gripper_position": seen[STATE][5]}
 
@@ -77,7 +77,7 @@ def test_openpi_is_greeted_and_gets_the_native_clients_actions(served):
     with opened(served, "droid") as connection, Client(served[0].endpoint) as native:
         assert msgpack.unpackb(connection.recv(30)) == {"reset_pose": [0, 1.5]}
         first, second = (infer(connection, droid(index) | {"prompt": "unread"}) for index in range(2))
-        expected = native.predict(family_case("act", 1).observation, model="act").actions
+        expected = native.predict(family_case("act", 1).inputs, model="act").actions
     np.testing.assert_array_equal(second["actions"], expected[:7])
     assert (first["server_timing"].keys(), second["server_timing"].keys()) == (
         {"infer_ms"},
@@ -92,7 +92,7 @@ def test_an_api_key_guards_it_and_alohas_nested_frames_reach_the_model_as_they_w
     for headers in ({}, {"Authorization": "Api-Key wrong"}):
         with pytest.raises(InvalidStatus, match="401"):
             opened(served, "aloha", additional_headers=headers).__enter__()
-    seen = family_case("pi0").observation
+    seen = family_case("pi0").inputs
     images = {"top": seen[TOP].transpose(2, 0, 1), "wrist": seen[WRIST].transpose(2, 0, 1), "cam_low": seen[TOP]}
     with opened(served, "aloha", additional_headers={"Authorization": f"Api-Key {TOKEN}"}) as connection:
         assert connection.recv(30) == b"\x80"
@@ -170,7 +170,7 @@ def with_harness(url, work):
 
 def test_vla_eval_gets_a_chunk_row_by_row_and_a_new_one_in_a_new_episode(served):
     async def work(connection):
-        views = [harness_view(family_case("act", index).observation) for index in range(2)]
+        views = [harness_view(family_case("act", index).inputs) for index in range(2)]
         rows = [(await connection.act(views[step > 0]))["actions"] for step in range(9)]
         await connection.start_episode({})
         rows.append((await connection.act(views[0]))["actions"])
@@ -180,14 +180,14 @@ def test_vla_eval_gets_a_chunk_row_by_row_and_a_new_one_in_a_new_episode(served)
         return connection.server_info, np.array(rows), await connection.act(views[0])
 
     info, rows, after_error = with_harness(listener_url(served[0], "chunks"), work)
-    first, second = (family_case("act", index).actions for index in range(2))
+    first, second = (family_case("act", index).answers["action"] for index in range(2))
     np.testing.assert_allclose(rows, [*first[:8], second[0], first[0]], atol=1e-3)
     np.testing.assert_array_equal(after_error["actions"], rows[0])
     assert info["observation_params"] == {"send_state": True, "send_wrist_image": True}
 
 
 def test_f16_vla_evals_history_is_of_consecutive_steps(served):
-    frames = {name: family_case("diffusion_ddim").observation[name][0] for name in (TOP, WRIST)}
+    frames = {name: family_case("diffusion_ddim").inputs[name][0] for name in (TOP, WRIST)}
 
     async def work(connection):
         for step in range(9):
@@ -195,7 +195,7 @@ def test_f16_vla_evals_history_is_of_consecutive_steps(served):
 
     with_harness(listener_url(served[0], "history"), work)
     wait_until(lambda: len(recorded(served, "diffusion_ddim")) == 2)
-    sent = [each.load().observation for each in recorded(served, "diffusion_ddim")]
+    sent = [each.load().inputs for each in recorded(served, "diffusion_ddim")]
     assert [seen[STATE][:, 0].tolist() for seen in sent] == [[0, 0], [7, 8]]
     np.testing.assert_array_equal(sent[0][TOP], [frames[TOP]] * 2)
 

@@ -47,7 +47,7 @@ def call(peer, endpoint="get_action", data=None, codec="npy", **others):
 
 
 def flat(name="act", lead=(None,)):
-    seen = family_case(name).observation
+    seen = family_case(name).inputs
     return {
         "video.front": np.asfortranarray(seen[TOP][lead]),
         "video.wrist": seen[WRIST][lead],
@@ -99,7 +99,7 @@ def test_n15_gets_flat_names_in_its_own_shape(gr00t, lead):
 @pytest.mark.parametrize("codec", CODECS)
 def test_n16_and_n17_get_the_native_clients_actions_in_their_own_encoding(gr00t, codec):
     with Client(gr00t.endpoint) as native, gr00t_client(gr00t) as peer:
-        expected = native.predict(family_case("act").observation, model="act").actions
+        expected = native.predict(family_case("act").inputs, model="act").actions
         actions, info = call(peer, data=nested(), codec=codec)
         simulated, _ = call(peer, data={"observation": flat(lead=(None, None)), "options": None}, codec=codec)
         assert call(peer, "reset", {"options": None}) == {}
@@ -129,7 +129,7 @@ def test_the_modalities_are_the_listeners_names_and_a_history_is_asked_for_and_r
     ("endpoint", "change", "phrase"),
     [
         ("kill", {}, "never stopped by a request"),
-        ("load_model", {}, "Unknown endpoint"),
+        ("load_bundle", {}, "Unknown endpoint"),
         ("get_action", {"video.front": None}, "expected the cameras 'front'"),
         ("get_action", {"state.gripper": np.zeros((1, 2))}, "'gripper': expected 1 numbers"),
         ("get_action", {"state.gripper": np.full((1, 1), np.nan)}, "NaN"),
@@ -243,7 +243,7 @@ def test_vla_cpp_gets_smolvlas_and_pi0s_actions_from_its_token_ids(vla_cpp, fp32
     (seen, answers), case = lerobot_case(), family_case("pi0")
     requests = {
         "smolvla": vla_request(fp32_bundle, seen, answers["noise"], floats),
-        "pi0": vla_request(family_bundle("pi0"), case.observation, case.noise, floats, (WRIST, TOP)),
+        "pi0": vla_request(family_bundle("pi0"), case.inputs, case.arguments["noise"], floats, (WRIST, TOP)),
     }
     chunks = {}
     for name, request in requests.items():

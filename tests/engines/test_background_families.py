@@ -22,14 +22,14 @@ from support.model import (
     relative_error,
     run,
 )
-from taktd.engines.backends import select_backend
-from taktd.engines.backends.emulation import EmulatingBackend
-from taktd.engines.bundle.store import open_bundle
+from taktd.engines.backends.base import select_backend
+from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.errors import BackendError, CheckpointError, InputError, LatentError, PromptError, UnsupportedError
 from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.kinds.segmentation.prompts import Prompt
 from taktd.engines.stepping import Stepper
-from taktd.engines.verify.run import verify_background
+from taktd.engines.verify.run import verify_bundle
 
 
 @pytest.fixture(params=["cpu", "emulation", *GPU_BACKENDS])
@@ -158,7 +158,7 @@ def test_every_precision_is_really_lower_and_stays_within_its_limits(gpu, model_
         assert variant.share_by_precision[written] > 0.1
     tensorrt = select_backend("tensorrt")
     try:
-        findings = verify_background(folder, tensorrt, MODELS / name / "cases").report
+        findings = verify_bundle(folder, tensorrt, MODELS / name / "cases").report
     finally:
         tensorrt.close()
     assert findings.passed

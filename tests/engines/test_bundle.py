@@ -12,11 +12,11 @@ import support
 from support import DATA, edited_json, load
 from support.gpu import TOY_OBSERVATION
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
-from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import BundleError, CheckpointError
+from taktd.engines.kinds.registry import describe, open_bundle
+from taktd.engines.progress import Progress
 
 FILES = ["tokenizer.json", "fp32/step.onnx", "fp32/vision.weights", "cases/1.npz", "manifest.json"]
 
@@ -97,12 +97,12 @@ def test_a_bundle_is_replaced_only_on_request_and_only_by_a_whole_one(checkpoint
     with pytest.raises(BundleError, match="--force"):
         convert(str(checkpoint), bundle)
 
-    def interrupt(step):
-        if step.startswith("Writing"):
+    def interrupt(event):
+        if event.text.startswith("Writing"):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        convert(str(checkpoint), bundle, ConvertOptions(replace=True), interrupt)
+        convert(str(checkpoint), bundle, ConvertOptions(replace=True), Progress(interrupt))
     with pytest.raises(CheckpointError):
         convert(str(checkpoint / "cases"), bundle, ConvertOptions(replace=True))
     assert load(bundle).bundle.fingerprint == before
@@ -130,14 +130,14 @@ def test_a_bundle_of_format_version_1_still_gives_lerobots_actions():
     """Never regenerate this bundle: users hold ones like it."""
     report = load(DATA / "bundle_v1").self_test()
     assert len(report.cases) == 2
-    assert report.action_rms_sigma <= 0.04
+    assert report.figures["action_rms_sigma"] <= 0.04
 
 
 def test_a_bundle_of_format_version_2_still_gives_its_answers():
     """An imported y = 2x, with a GPU's tensors and no instruction."""
-    model = load(DATA / "bundle_v2")
-    assert model.self_test().passed
-    assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
+    loaded = load(DATA / "bundle_v2")
+    assert loaded.self_test().passed
+    assert loaded.model.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
 
 
 _ODD_VALUES = [None, True, -1, 0, 2**63, 1e308, 0.5, "", "../x", "\0", "\ud800", [], [[]], [0], [-1, 0], {}, {"": None}]
@@ -176,5 +176,5 @@ def test_a_bundle_of_format_version_5_still_gives_its_answers_and_their_cost():
     """Never regenerate this bundle: users hold ones like it."""
     model = load(DATA / "bundle_v5")
     report = model.self_test()
-    assert (report.fewer_steps.steps, report.fewer_steps.trained_steps) == (5, 10)
+    assert (report.details["fewer_steps"].steps, report.details["fewer_steps"].trained_steps) == (5, 10)
     assert model.bundle.manifest.yardsticks.camera_noise.latent_drift > 0

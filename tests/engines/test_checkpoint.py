@@ -168,7 +168,7 @@ def test_f1_statistics_under_dataset_prefixes_are_listed_and_never_guessed(with_
 
 def test_f1_the_chosen_statistics_give_robot_units(with_prefixed_statistics, observation, noise):
     bundle = make_bundle(with_prefixed_statistics, statistics="so100", unnormalized=[STATE])
-    np.testing.assert_allclose(load(bundle).policy.predict(observation, 0 * noise).actions, 145, rtol=1e-6)
+    np.testing.assert_allclose(load(bundle).model.predict(observation, 0 * noise).actions, 145, rtol=1e-6)
 
 
 def test_f1_also_in_an_older_checkpoint(checkpoint):
@@ -186,7 +186,7 @@ def test_f1_also_in_an_older_checkpoint(checkpoint):
 def test_the_instruction_limit_is_the_processors(checkpoint):
     with edited_json(checkpoint / "policy_preprocessor.json") as pipeline:
         step_named(pipeline, "tokenizer_processor")["config"]["max_length"] = 4
-    assert make_bundle(checkpoint).manifest.policy.instruction.max_tokens == 4
+    assert make_bundle(checkpoint).manifest.spec.instruction.max_tokens == 4
 
 
 @pytest.mark.parametrize(

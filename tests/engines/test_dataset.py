@@ -22,7 +22,7 @@ def write_dataset(folder, action=JOINTS, state=JOINTS):
 
 
 def facts(bundle):
-    action = bundle.manifest.policy.action
+    action = bundle.manifest.spec.action
     return action.names, action.fps, action.space
 
 
@@ -35,7 +35,7 @@ def test_what_nobody_gave_is_recorded_as_unknown(checkpoint):
 def test_a_dataset_gives_names_rate_and_space(checkpoint, tmp_path):
     bundle = make_bundle(checkpoint, dataset=write_dataset(tmp_path / "dataset"))
     assert facts(bundle) == (JOINTS, 30, "absolute")
-    assert bundle.manifest.policy.state.names == JOINTS
+    assert bundle.manifest.spec.state.names == JOINTS
 
 
 def test_flags_win_over_the_dataset(checkpoint, tmp_path):
@@ -64,7 +64,7 @@ def test_an_unreachable_dataset_is_a_note_unless_it_was_asked_for(checkpoint):
 def test_camera_sizes_come_from_the_dataset_through_the_rename_map(tmp_path):
     checkpoint = copy_checkpoint("fine_tuned", tmp_path / "checkpoint")
     bundle = make_bundle(checkpoint, dataset=write_dataset(tmp_path / "dataset", list("abcdefg"), list("abcdefgh")))
-    sizes = [camera.trained_size and camera.trained_size.height for camera in bundle.manifest.policy.cameras]
+    sizes = [camera.trained_size and camera.trained_size.height for camera in bundle.manifest.spec.cameras]
     assert sizes == [480, 720, None]
 
 

@@ -13,33 +13,32 @@ from support.family import (
     statistic,
 )
 from support.gpu import GPU_BACKENDS, UNJUDGED, loaded_on
-from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import CheckpointError, InputError
-from taktd.engines.kinds.policy.guidance import Prefix
 from taktd.engines.kinds.policy.joints import normalize_state
+from taktd.engines.kinds.policy.solver import Prefix
+from taktd.engines.kinds.registry import describe, open_bundle
 
 
 def assert_answers(policy, name):
     for index in range(2):
         case = family_case(name, index)
-        prediction = policy.predict(case.observation, case.noise)
+        prediction = policy.predict(case.inputs, case.arguments.get("noise"))
         assert_lerobots(prediction.actions, name, index)
-        np.testing.assert_allclose(prediction.latents, case.latents, atol=1e-4)
+        np.testing.assert_allclose(prediction.latents, case.answers["value_cache"], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_actions_and_latents_are_lerobots(family_bundle, name):
-    assert_answers(load(family_bundle(name)).policy, name)
+    assert_answers(load(family_bundle(name)).model, name)
 
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 @pytest.mark.parametrize("name", ["act_other", "diffusion_ddpm_sample", "diffusion_resized", "pi0_other", "pi05"])
 def test_so_are_a_gpus(family_bundle, gpu, name, backend):
-    with loaded_on(backend, family_bundle(name)) as model:
-        assert_answers(model.policy, name)
+    with loaded_on(backend, family_bundle(name)) as loaded:
+        assert_answers(loaded.model, name)
 
 
 @pytest.mark.heavy
@@ -50,7 +49,7 @@ def test_lower_precisions_convert_and_come_close(tmp_path, name, precision):
     source = copy_family(name, tmp_path / "checkpoint")
     options = ConvertOptions(precision, cases=source / "cases", tolerance=UNJUDGED)
     bundle, report = convert(str(source), tmp_path / "bundle", options)
-    assert 0 < report.action_rms_sigma < {"fp16": 0.02, "int8": 0.2, "nvfp4": 1}[precision]
+    assert 0 < report.figures["action_rms_sigma"] < {"fp16": 0.02, "int8": 0.2, "nvfp4": 1}[precision]
     assert all(precision in variant.share_by_precision for variant in bundle.manifest.variants)
 
 
@@ -99,7 +98,7 @@ def test_a_gated_tokenizer_is_explained_and_a_local_one_is_taken(tmp_path):
             if "tokenizer_name" in step["config"]:
                 step["config"]["tokenizer_name"] = "google/paligemma-3b-pt-224"
     assert "hf auth login" in refusal(checkpoint)
-    assert_answers(load(make_bundle(checkpoint, backbone=str(FAMILIES / "tokenizer"))).policy, "pi0")
+    assert_answers(load(make_bundle(checkpoint, backbone=str(FAMILIES / "tokenizer"))).model, "pi0")
 
 
 def test_a_checkpoint_in_openpis_spelling_gives_the_same(tmp_path):
@@ -109,7 +108,7 @@ def test_a_checkpoint_in_openpis_spelling_gives_the_same(tmp_path):
         renamed["paligemma_with_expert.paligemma.lm_head.weight"] = renamed.pop(table)
         tensors.clear()
         tensors |= renamed
-    assert_answers(load(make_bundle(checkpoint)).policy, "pi05")
+    assert_answers(load(make_bundle(checkpoint)).model, "pi05")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +128,7 @@ def test_an_adapter_that_would_be_merged_wrongly_is_refused(tmp_path, change, ph
         config |= change
     assert phrase in refusal(checkpoint)
     if "--base" in phrase:
-        assert_answers(load(make_bundle(checkpoint, base=str(FAMILIES / "pi0"))).policy, "pi0_lora")
+        assert_answers(load(make_bundle(checkpoint, base=str(FAMILIES / "pi0"))).model, "pi0_lora")
 
 
 def test_an_adapter_for_a_layer_that_is_not_there_is_refused_and_a_merged_policy_is_taken_as_it_is(tmp_path):
@@ -139,24 +138,24 @@ def test_an_adapter_for_a_layer_that_is_not_there_is_refused_and_a_merged_policy
     assert "other.lora_A.weight" in refusal(checkpoint)
     with edited_json((merged := copy_family("pi0", tmp_path / "merged")) / "config.json") as config:
         config["use_peft"] = True
-    assert_answers(load(make_bundle(merged)).policy, "pi0")
+    assert_answers(load(make_bundle(merged)).model, "pi0")
 
 
 def test_f16_one_observation_is_not_taken_for_a_history_and_frames_are_not_resized(family_bundle):
-    policy, case = load(family_bundle("diffusion_ddim")).policy, family_case("diffusion_ddim")
+    policy, case = load(family_bundle("diffusion_ddim")).model, family_case("diffusion_ddim")
     for name in (TOP, STATE):
         with pytest.raises(InputError, match="the last 2 ticks on a first axis, the oldest first"):
-            policy.predict(case.observation | {name: case.observation[name][-1]})
+            policy.predict(case.inputs | {name: case.inputs[name][-1]})
     with pytest.raises(InputError, match="48x64, as in training; got 48x32"):
-        policy.predict(case.observation | {TOP: case.observation[TOP][:, :, ::2]})
-    spelt = case.observation | {TOP: case.observation[TOP].transpose(0, 3, 1, 2) / 255}
-    assert_lerobots(policy.predict(spelt, case.noise).actions, "diffusion_ddim")
+        policy.predict(case.inputs | {TOP: case.inputs[TOP][:, :, ::2]})
+    spelt = case.inputs | {TOP: case.inputs[TOP].transpose(0, 3, 1, 2) / 255}
+    assert_lerobots(policy.predict(spelt, case.arguments.get("noise")).actions, "diffusion_ddim")
 
 
 def test_ddpms_own_noise_follows_from_the_start_if_it_is_not_given(family_bundle):
-    policy, case = load(family_bundle("diffusion_ddpm_sample")).policy, family_case("diffusion_ddpm_sample")
-    first, again, other = (policy.predict(case.observation, case.noise[index]).actions for index in (0, 0, 1))
-    assert (np.array_equal(first, again), np.allclose(first, other), np.allclose(first, case.actions)) == (
+    policy, case = load(family_bundle("diffusion_ddpm_sample")).model, family_case("diffusion_ddpm_sample")
+    first, again, other = (policy.predict(case.inputs, case.arguments["noise"][index]).actions for index in (0, 0, 1))
+    assert (np.array_equal(first, again), np.allclose(first, other), np.allclose(first, case.answers["action"])) == (
         True,
         False,
         False,
@@ -165,17 +164,21 @@ def test_ddpms_own_noise_follows_from_the_start_if_it_is_not_given(family_bundle
 
 @pytest.mark.parametrize("name", ["act", "diffusion_ddim"])
 def test_without_a_flow_to_steer_the_queued_rows_are_blended_in(family_bundle, name):
-    policy, case, queued = load(family_bundle(name)).policy, family_case(name), family_case(name, 1).actions[:4]
-    actions = policy.predict(case.observation, case.noise, Prefix(queued, 2)).actions
+    policy, case, queued = (
+        load(family_bundle(name)).model,
+        family_case(name),
+        family_case(name, 1).answers["action"][:4],
+    )
+    actions = policy.predict(case.inputs, case.arguments.get("noise"), Prefix(queued, 2)).actions
     np.testing.assert_allclose(actions[:2], queued[:2], atol=1e-3)
-    np.testing.assert_allclose(actions[4:], case.actions[4:], atol=1e-2)
+    np.testing.assert_allclose(actions[4:], case.answers["action"][4:], atol=1e-2)
 
 
 def test_f9_a_relative_policys_prefix_and_limits_are_in_the_robots_own_frame(family_bundle):
     bundle, case = open_bundle(family_bundle("pi05_other")), family_case("pi05_other")
-    assert bundle.policy.action.added_to_state == [True] * 5 + [False]
-    queued = case.actions + 5
-    steered = load(bundle).policy.predict(case.observation, case.noise, Prefix(queued, 10)).actions
+    assert bundle.manifest.spec.action.added_to_state == [True] * 5 + [False]
+    queued = case.answers["action"] + 5
+    steered = load(bundle).model.predict(case.inputs, case.arguments.get("noise"), Prefix(queued, 10)).actions
     assert np.abs(steered - queued).mean() < 0.5
     (output,) = describe(bundle)["outputs"]
     expected = [*statistic("pi05_other", f"{STATE}.max")[:5], statistic("pi05_other", "action.max")[5]]
@@ -195,11 +198,11 @@ def test_a_joint_that_never_moved_is_exactly_at_the_low_end(tmp_path):
     checkpoint, still = copy_family("pi05", tmp_path / "pi05"), np.float32([90, 100, 0, -33.3, 7.1, 55.5])
     with edited_tensors(next(checkpoint.glob("*preprocessor*.safetensors"))) as tensors:
         tensors[f"{STATE}.q01"], tensors[f"{STATE}.q99"] = still, still.copy()
-    assert normalize_state(still, make_bundle(checkpoint).policy).tolist() == [-1] * 6
+    assert normalize_state(still, make_bundle(checkpoint).manifest.spec).tolist() == [-1] * 6
 
 
 def test_a_bundle_of_format_version_4_still_gives_lerobots_actions():
     """Never regenerate this bundle: users hold ones like it."""
     model = load(DATA / "bundle_v4")
-    assert (model.bundle.policy.history, model.bundle.policy.solver.method) == (2, "ddpm")
-    assert model.self_test().action_max_sigma < 1e-3
+    assert (model.bundle.manifest.spec.history, model.bundle.manifest.spec.solver.method) == (2, "ddpm")
+    assert model.self_test().figures["action_max_sigma"] < 1e-3

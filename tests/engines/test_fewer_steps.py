@@ -16,12 +16,12 @@ from support import (
     training_statistic,
 )
 from support.family import copy_family
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import CheckpointError
-from taktd.engines.model import Model
+from taktd.engines.verify.loaded import load_bundle
 
 
 def test_two_steps_give_the_actions_of_a_config_with_two_and_verify_shows_the_cost(checkpoint, tmp_path):
@@ -30,12 +30,12 @@ def test_two_steps_give_the_actions_of_a_config_with_two_and_verify_shows_the_co
     assert "Taking 2 of 10 solver steps" in written.stdout
     with edited_json(copy_checkpoint("default", tmp_path / "edited") / "config.json") as config:
         config["num_steps"] = 2
-    configured, quick = load(make_bundle(tmp_path / "edited")).policy, load(folder)
-    emulated, errors = Model.load(quick.bundle, EmulatingBackend()), []
+    configured, quick = load(make_bundle(tmp_path / "edited")).model, load(folder)
+    emulated, errors = load_bundle(quick.bundle, EmulatingBackend()), []
     for observation, answers in (lerobot_case(index=index) for index in range(2)):
         expected = configured.predict(observation, answers["noise"]).actions
-        for model in (quick, emulated):
-            np.testing.assert_allclose(model.policy.predict(observation, answers["noise"]).actions, expected, atol=1e-3)
+        for loaded in (quick, emulated):
+            np.testing.assert_allclose(loaded.model.predict(observation, answers["noise"]).actions, expected, atol=1e-3)
         errors.append((expected - answers["action"]) / training_statistic("default", "action.std"))
     report = json.loads(taktd("verify", folder, "--json").stdout)
     assert report["passed"] and report["action_max_sigma"] < 1e-3
@@ -46,9 +46,11 @@ def test_two_steps_give_the_actions_of_a_config_with_two_and_verify_shows_the_co
 
 def test_a_bundle_for_a_gpu_alone_keeps_the_weights_that_it_shared_and_its_cost_survives_quantizing(tmp_path):
     quick, exact = convert(str(SIM_POLICY["fp32"]), tmp_path / "quick", ConvertOptions(only_for="gpu", solver_steps=5))
-    assert Model.load(quick, EmulatingBackend()).self_test().passed
+    assert load_bundle(quick, EmulatingBackend()).self_test().passed
     _, halved = convert(str(quick.folder), tmp_path / "half", ConvertOptions("fp16"))
-    assert halved.fewer_steps.action_rms_sigma == pytest.approx(exact.fewer_steps.action_rms_sigma, rel=0.1)
+    assert halved.details["fewer_steps"].action_rms_sigma == pytest.approx(
+        exact.details["fewer_steps"].action_rms_sigma, rel=0.1
+    )
     with pytest.raises(CheckpointError, match="fewer steps already"):
         convert(str(quick.folder), tmp_path / "again", ConvertOptions(only_for="gpu", solver_steps=1))
 

@@ -12,8 +12,8 @@ from support import (
     make_bundle,
     training_statistic,
 )
-from taktd.engines.kinds.policy import guidance, joints
-from taktd.engines.kinds.policy.guidance import Guidance, Prefix
+from taktd.engines.kinds.policy import joints
+from taktd.engines.kinds.policy.solver import Guidance, Integrator, Prefix, strength
 from taktd.robots import RequestError
 
 
@@ -28,19 +28,22 @@ def test_guided_actions_through_the_daemon_are_lerobots(client, observation, noi
 
 
 def test_a_solver_with_few_steps_does_not_overshoot():
-    assert max(guidance.strength(step, 3) for step in range(3)) == 3
+    assert max(strength(step, 3) for step in range(3)) == 3
 
 
 def test_f8_a_short_prefix_pulls_no_later_row_towards_the_mean(fp32_bundle):
-    spec = load(fp32_bundle).policy.spec
+    spec = load(fp32_bundle).model.spec
     prefix = np.full((3, 6), 95, np.float32)
     there = np.zeros(spec.noise_shape, np.float32)
     there[:, :6] = joints.normalize_actions(prefix, spec)[0]
-    assert not Guidance(Prefix(prefix, delay_rows=5), spec).correction(there, 0 * there, step=0).any()
+    guidance = Guidance(Prefix(prefix, delay_rows=5), spec)
+    tensors = {"noisy_actions": there, "velocity": 0 * there, "step": np.array([0])}
+    tensors |= {"guidance_target": guidance.target, "guidance_weights": guidance.weights}
+    assert np.array_equal(Integrator(spec).compute(tensors)["next_actions"], there)
 
 
 def test_the_prefix_passes_backwards_through_alohas_geometry_and_a_still_joint(tmp_path):
-    policy = load(make_bundle(copy_checkpoint("aloha", tmp_path / "checkpoint"))).policy
+    policy = load(make_bundle(copy_checkpoint("aloha", tmp_path / "checkpoint"))).model
     observation, answers = lerobot_case("aloha")
     in_model = np.nan_to_num(joints.normalize_actions(answers["action"], policy.spec))
     assert_lerobots_actions(joints.unnormalize_actions(in_model, policy.spec), "aloha")

@@ -14,14 +14,14 @@ from onnx.reference import ReferenceEvaluator
 from doubles.gpu import ADA, ORIN
 from support import STATE, TOP, WRIST, load
 from support.gpu import TOY_MANIFEST, TOY_OBSERVATION, loaded_on, save_onnx, toy_onnx
-from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
 from taktd.engines.backends.tensorrt.plan_cache import cache_folder, read_entry
-from taktd.engines.convert.imported.bundle import import_model
 from taktd.engines.convert.imported.draft import write_draft
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import BackendError, BundleError, CheckpointError, FormatError, InputError
-from taktd.engines.kinds.policy.guidance import Prefix
-from taktd.engines.model import Model
+from taktd.engines.kinds.policy.solver import Prefix
+from taktd.engines.verify.loaded import load_bundle
 from taktd.engines.verify.run import verify_bundle
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.4])
@@ -102,24 +102,24 @@ def training_case(model, seed=0):
 
 def test_a_draft_is_refused_until_what_the_file_cannot_tell_is_filled_in(exported, tmp_path):
     with pytest.raises(CheckpointError, match=r"fill in each.*inputs\.pixel_values\.resize.*inputs\.input_ids\.shape"):
-        import_model(filled_in(exported, {}), tmp_path / "bundle")
+        convert(filled_in(exported, {}), tmp_path / "bundle")
     assert 'precision = "int8"' in exported.with_suffix(".toml").read_text()
     with pytest.raises(CheckpointError, match="exists, and is left alone"):
         write_draft(exported, exported.with_suffix(".toml"))
 
 
 def test_a_q_dq_file_gives_its_training_answers_emulated_and_on_tensorrt(gpu, exported, tmp_path):
-    bundle, _ = import_model(filled_in(exported), tmp_path / "bundle")
+    bundle, _ = convert(filled_in(exported), tmp_path / "bundle")
     assert bundle.manifest.variants[0].backends == ["tensorrt", "emulation"]
     assert "nothing has shown that the manifest matches training" in bundle.manifest.notes[-1]
     observation, noise, expected = training_case(exported)
     with loaded_on("tensorrt", bundle.folder) as on_gpu:
-        for model in (on_gpu, Model.load(bundle, EmulatingBackend())):
-            np.testing.assert_allclose(model.policy.predict(observation, noise).actions, expected, atol=1e-4)
-        guided = on_gpu.policy.predict(observation, noise, Prefix(np.zeros((2, 3)), delay_rows=2)).actions
+        for loaded in (on_gpu, load_bundle(bundle, EmulatingBackend())):
+            np.testing.assert_allclose(loaded.model.predict(observation, noise).actions, expected, atol=1e-4)
+        guided = on_gpu.model.predict(observation, noise, Prefix(np.zeros((2, 3)), delay_rows=2)).actions
         np.testing.assert_allclose(guided, [[0] * 3, [0] * 3, *expected[2:]], atol=1e-4)
         with pytest.raises(InputError, match="expected a frame of 4x6, got 8x12"):
-            on_gpu.policy.predict(observation | {TOP: np.zeros((8, 12, 3), np.uint8)})
+            on_gpu.model.predict(observation | {TOP: np.zeros((8, 12, 3), np.uint8)})
 
 
 def test_cases_catch_a_manifest_that_differs_from_training(exported, tmp_path):
@@ -127,10 +127,12 @@ def test_cases_catch_a_manifest_that_differs_from_training(exported, tmp_path):
     (cases := tmp_path / "cases").mkdir()
     np.savez(cases / "0.npz", **observation, noise=noise, action=actions)
     manifest = filled_in(exported)
-    assert import_model(manifest, tmp_path / "right", cases=cases)[0].manifest.cases[0].answers_from == "given"
+    assert (
+        convert(manifest, tmp_path / "right", ConvertOptions(cases=cases))[0].manifest.cases[0].answers_from == "given"
+    )
     manifest.write_text(manifest.read_text().replace(json.dumps([WRIST, TOP]), json.dumps([TOP, WRIST])))
     with pytest.raises(CheckpointError, match=r"does not give the answers.*order of the cameras"):
-        import_model(manifest, tmp_path / "wrong", cases=cases)
+        convert(manifest, tmp_path / "wrong", ConvertOptions(cases=cases))
     assert not (tmp_path / "wrong").exists()
 
 
@@ -138,14 +140,14 @@ def test_a_model_without_noise_is_held_to_cases_without_noise(tmp_path):
     manifest, cases = toy_onnx(tmp_path).with_suffix(".toml"), tmp_path / "cases"
     cases.mkdir()
     np.savez(cases / "0.npz", **TOY_OBSERVATION, action=np.ones((1, 2)))
-    bundle, _ = import_model(manifest, tmp_path / "bundle", cases=cases)
+    bundle, _ = convert(manifest, tmp_path / "bundle", ConvertOptions(cases=cases))
     np.savez(cases / "0.npz", **TOY_OBSERVATION, action=np.full((1, 2), 6.0))
-    assert verify_bundle(bundle.folder, CpuBackend(), cases).report.action_max_sigma == 5
+    assert verify_bundle(bundle.folder, CpuBackend(), cases).report.figures["action_max_sigma"] == 5
     with pytest.raises(CheckpointError, match="does not give the answers"):
-        import_model(manifest, tmp_path / "wrong", cases=cases)
+        convert(manifest, tmp_path / "wrong", ConvertOptions(cases=cases))
     np.savez(cases / "0.npz", **TOY_OBSERVATION, actions=np.ones((1, 2)))
     with pytest.raises(CheckpointError, match="lack 'action'"):
-        import_model(manifest, tmp_path / "wrong", cases=cases)
+        convert(manifest, tmp_path / "wrong", ConvertOptions(cases=cases))
 
 
 def test_the_draft_does_not_guess_between_outputs_and_scalars_have_a_place(tmp_path):
@@ -156,13 +158,13 @@ def test_the_draft_does_not_guess_between_outputs_and_scalars_have_a_place(tmp_p
     assert manifest.read_text().count('kind = "?"') == 3
     extra = '[inputs.gain]\nkind = "constant"\nshape = []\nvalue = 3\n[outputs.action_sum]\nkind = "unused"\nshape = []'
     manifest.write_text(TOY_MANIFEST.replace("outputs.actions", "outputs.action_mean") + extra)
-    policy = load(import_model(manifest, tmp_path / "bundle")[0]).policy
+    policy = load(convert(manifest, tmp_path / "bundle")[0]).model
     assert policy.predict(TOY_OBSERVATION).actions.tolist() == [[3, 3]]
 
     nodes[0] = node("RandomNormalLike", ["state"], ["action_mean"])
     save_onnx(tmp_path / "toy.onnx", nodes, *sides)
     with pytest.raises(CheckpointError, match="draws its own noise"):
-        import_model(manifest, tmp_path / "random")
+        convert(manifest, tmp_path / "random")
 
 
 def test_bytes_in_channels_last_order_reach_the_model_unchanged(tmp_path):
@@ -172,7 +174,7 @@ def test_bytes_in_channels_last_order_reach_the_model_unchanged(tmp_path):
     raw = {"mean": 0, "std": 1, "fps": 30, "space": "absolute"}
     manifest = filled_in(model, {"inputs.frame": {"resize": "exact"}, "inputs.joints": raw, "outputs.out": raw})
     frame = (np.arange(768) % 256).astype(np.uint8).reshape(16, 16, 3)
-    policy = load(import_model(manifest, tmp_path / "bundle")[0]).policy
+    policy = load(convert(manifest, tmp_path / "bundle")[0]).model
     prediction = policy.predict({"observation.images.frame": frame, STATE: np.zeros(2), "task": "unread"})
     np.testing.assert_array_equal(prediction.actions, frame.reshape(256, 3))
     assert prediction.warnings == ["ignored 'task', which the model does not read"]
@@ -183,9 +185,9 @@ def test_bytes_in_channels_last_order_reach_the_model_unchanged(tmp_path):
 )
 def test_a_manifest_saved_another_way_gives_the_same_bundle(tmp_path, encoding, line_end):
     manifest = toy_onnx(tmp_path).with_suffix(".toml")
-    expected = import_model(manifest, tmp_path / "plain")[0].manifest.policy
+    expected = convert(manifest, tmp_path / "plain")[0].manifest.spec
     manifest.write_bytes(TOY_MANIFEST.replace("\n", line_end).encode(encoding))
-    assert import_model(manifest, tmp_path / "other")[0].manifest.policy == expected
+    assert convert(manifest, tmp_path / "other")[0].manifest.spec == expected
 
 
 @pytest.mark.parametrize(
@@ -216,7 +218,7 @@ def test_a_wrong_manifest_is_refused_by_its_cause(tmp_path, old, new, phrase):
     manifest = toy_onnx(tmp_path).with_suffix(".toml")
     manifest.write_text(TOY_MANIFEST.replace(old, new))
     with pytest.raises(CheckpointError, match=phrase):
-        import_model(manifest, tmp_path / "bundle")
+        convert(manifest, tmp_path / "bundle")
     assert not (tmp_path / "bundle").exists()
 
 
@@ -225,7 +227,7 @@ def test_files_that_cannot_be_read_or_that_tensorrt_would_refuse(exported, tmp_p
     next(tensor for tensor in model.graph.initializer if tensor.name == "zero").raw_data = b"\x05"
     onnx.save(model, exported)
     with pytest.raises(CheckpointError, match=r"zero point.*Model Optimizer"):
-        import_model(manifest, tmp_path / "bundle")
+        convert(manifest, tmp_path / "bundle")
     toy_onnx(tmp_path).with_suffix(".data").unlink()
     for name, content in (("toy.onnx", None), ("junk.onnx", b"\xff" * 99), ("empty.onnx", b"")):
         if content is not None:
@@ -239,7 +241,7 @@ def plan(gpu, tmp_path):
     """A desktop's plan of y = 2x, with its manifest."""
     gpu.set(**ADA)
     manifest = toy_onnx(tmp_path / "desktop", gain=2).with_suffix(".toml")
-    with loaded_on("tensorrt", import_model(manifest, tmp_path / "source")[0].folder):
+    with loaded_on("tensorrt", convert(manifest, tmp_path / "source")[0].folder):
         plans = (bytes(read_entry(path)) for path in cache_folder().glob("*.plan"))
         (tmp_path / "toy.engine").write_bytes(next(plan for plan in plans if b"MatMul" in plan))
     shutil.rmtree(cache_folder())
@@ -252,10 +254,10 @@ def test_a_plan_becomes_a_bundle(plan, tmp_path):
     assert re.search(
         r'precision = "\?".*inputs."image".*\[1, 3, 4, 4\]', (tmp_path / "draft.toml").read_text(), re.DOTALL
     )
-    bundle, _ = import_model(plan.with_suffix(".toml"), tmp_path / "bundle")
-    with loaded_on("tensorrt", bundle.folder) as model:
-        assert model.self_test().passed
-        assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
+    bundle, _ = convert(plan.with_suffix(".toml"), tmp_path / "bundle")
+    with loaded_on("tensorrt", bundle.folder) as loaded:
+        assert loaded.self_test().passed
+        assert loaded.model.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
     with pytest.raises(BundleError, match="no variant for the cpu backend"):
         load(bundle)
 
@@ -265,7 +267,7 @@ def test_a_plan_becomes_a_bundle(plan, tmp_path):
     [({**ORIN, "tensorrt": ADA["tensorrt"]}, r"Orin \(sm_87"), ({"tensorrt": "10.3.0"}, "TensorRT 10.3.0")],
 )
 def test_f23_a_plan_for_another_host_is_refused_before_it_is_deserialised(gpu, plan, tmp_path, host, phrase):
-    bundle, _ = import_model(plan.with_suffix(".toml"), tmp_path / "bundle")
+    bundle, _ = convert(plan.with_suffix(".toml"), tmp_path / "bundle")
     gpu.set(**host)
     gpu.calls.clear()
     with (

@@ -22,13 +22,13 @@ from support.model import (
     toy_world,
 )
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.background.cases import read_sample
-from taktd.engines.background.pictures import bilinear, bilinear_at
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_SEGMENTER, SIM_WORLD
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import ActionsError, BundleError, CheckpointError, LatentError, PromptError, TooLargeError
+from taktd.engines.kinds.images import bilinear, bilinear_at
+from taktd.engines.kinds.registry import kind_for, open_bundle
 from taktd.engines.kinds.segmentation.prompts import Prompt
-from taktd.engines.model import load_model
+from taktd.engines.verify.cases import read_case
+from taktd.engines.verify.loaded import load_bundle
 
 # Red on the left, and blue in the top right quarter with green below it.
 FLAG = np.zeros((8, 8, 3), np.uint8)
@@ -215,19 +215,19 @@ def test_a_world_models_manifest_that_contradicts_its_files_is_refused(tmp_path,
 def test_a_users_float_graphs_can_be_quantized(tmp_path, source, precision):
     bundle = open_bundle(converted(source, tmp_path / "bundle", precision, calibration=SIM_CALIBRATION))
     assert all(variant.share_by_precision[precision] > 0.5 for variant in bundle.manifest.variants)
-    assert load_model(bundle, CpuBackend().suited_to(bundle)).self_test().passed
+    assert load_bundle(bundle, CpuBackend().suited_to(bundle)).self_test().passed
     assert bundle.manifest.spec == open_bundle(source).manifest.spec
 
 
 def test_a_picture_is_the_same_case_in_any_spelling(tmp_path):
-    spec, upright = open_bundle(SIM_SEGMENTER).manifest.segmentation, Image.fromarray(FLAG[:6])
+    spec, upright = open_bundle(SIM_SEGMENTER).manifest.spec, Image.fromarray(FLAG[:6])
     turned = Image.Exif()
     turned[0x0112] = 6
     upright.convert("RGBA").save(tmp_path / "alpha.PNG")
     upright.quantize().save(tmp_path / "palette.png")
     upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=turned)
     for path in tmp_path.iterdir():
-        assert (read_sample(spec, path).inputs["frame"] == FLAG[:6]).all()
+        assert (read_case(kind_for(spec, path.parent), path).inputs["frame"] == FLAG[:6]).all()
 
 
 def test_a_manifest_that_no_longer_fits_its_graphs_is_refused_at_load(tmp_path):
@@ -245,6 +245,6 @@ def test_a_manifest_that_no_longer_fits_its_graphs_is_refused_at_load(tmp_path):
 def test_bundles_of_format_version_3_still_give_their_answers():
     world, head, colours = (open_bundle(DATA / "bundle_v3" / name) for name in ("world", "head", "colours"))
     for bundle in (world, head, colours):
-        assert load_model(bundle, CpuBackend(), others=[world]).self_test().passed
+        assert load_bundle(bundle, CpuBackend(), others=[world]).self_test().passed
     np.testing.assert_allclose(run(engine(world.folder), "encoding", {TOP: FRAME}), toy_latent(), atol=1e-5)
     assert [mask.pixels.sum() for mask in masks_of(engine(colours.folder), FLAG)] == [32, 16, 16]

@@ -9,9 +9,9 @@ import pytest
 
 from support import ROOT, STATE, TOP
 from support.gpu import GPU_BACKENDS, loaded_on
-from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import CheckpointError
-from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.kinds.policy.solver import Prefix
 
 SEEN = {TOP: np.full((48, 64, 3), 51, np.uint8), STATE: np.array([12, 16])}
 # The state is (1, −2) once normalised, and the picture's level is 0.2.
@@ -27,11 +27,11 @@ def example(tmp_path_factory):
 
 @pytest.mark.parametrize("backend", ["cpu", *GPU_BACKENDS])
 def test_any_noise_flows_to_the_goal_and_a_prefix_steers_it(example, tmp_path, gpu, backend):
-    bundle, _ = import_model(example / "policy.toml", tmp_path / "bundle")
+    bundle, _ = convert(example / "policy.toml", tmp_path / "bundle")
     assert [stage.role for stage in bundle.manifest.variants[0].stages].count("encode") == 2
-    with loaded_on(backend, bundle.folder) as model:
-        np.testing.assert_allclose(model.policy.predict(SEEN).actions, EXPECTED, atol=1e-4)
-        steered = model.policy.predict(SEEN, prefix=Prefix(np.zeros((2, 2)), 2)).actions
+    with loaded_on(backend, bundle.folder) as loaded:
+        np.testing.assert_allclose(loaded.model.predict(SEEN).actions, EXPECTED, atol=1e-4)
+        steered = loaded.model.predict(SEEN, prefix=Prefix(np.zeros((2, 2)), 2)).actions
     assert np.abs(steered[:2]).max() < np.abs(EXPECTED).max() / 2
     np.testing.assert_allclose(steered[2:], EXPECTED[2:], atol=1e-4)
 
@@ -50,4 +50,4 @@ def test_any_noise_flows_to_the_goal_and_a_prefix_steers_it(example, tmp_path, g
 def test_a_contradiction_is_refused(example, tmp_path, old, new, phrase):
     (manifest := example / f"{tmp_path.name}.toml").write_text((example / "policy.toml").read_text().replace(old, new))
     with pytest.raises(CheckpointError, match=phrase):
-        import_model(manifest, tmp_path / "bundle")
+        convert(manifest, tmp_path / "bundle")

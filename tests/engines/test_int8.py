@@ -15,13 +15,12 @@ from hypothesis import strategies as st
 import support
 from support import LEROBOT, lerobot_case, load, make_bundle, statistics_of
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.manifest import Tolerance
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import CaseError, CheckpointError
 from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.quantize.calibration import quantizable_products
 from taktd.engines.quantize.conditioning import best_for_eight_bits
 from taktd.engines.quantize.int8 import quantize_graph, quantize_weight, weight_steps
@@ -34,12 +33,12 @@ def quantized_product(folder, weight, bias, calibration):
     graph.output("y", layers.affine(graph, x, weight.T, bias), [1, "tokens", weight.shape[1]])
     quantize_graph(graph, dict.fromkeys(quantizable_products(graph), statistics_of(calibration)))
     graph.save(folder / "product.onnx")
-    session = CpuBackend().load(folder / "product.onnx")
+    session = CpuBackend().session(folder / "product.onnx")
     return lambda rows: session.run({"x": rows[None].astype(np.float32)})["y"][0]
 
 
 def test_error_and_drift_against_lerobot_are_within_the_budget(int8_bundle):
-    policy = load(int8_bundle).policy
+    policy = load(int8_bundle).model
     errors = []
     for index in range(2):
         observation, answers = lerobot_case(index=index)
@@ -185,7 +184,7 @@ def test_a_calibration_case_for_another_robot_is_named(checkpoint):
 
 @pytest.mark.heavy
 def test_a_bundle_over_its_tolerance_is_not_written(checkpoint, tmp_path):
-    strict = Tolerance(action_max_sigma=1, action_rms_sigma=1, latent_drift=1e-4)
+    strict = {"action_max_sigma": 1, "action_rms_sigma": 1, "latent_drift": 1e-4}
     with pytest.raises(CheckpointError, match=r"not accurate enough.*latent drift"):
         convert(str(checkpoint), tmp_path / "bundle", ConvertOptions("int8", tolerance=strict))
     assert list(tmp_path.iterdir()) == [checkpoint]
@@ -198,7 +197,7 @@ from taktd.engines.quantize.calibration import calibrate
 
 def run(sessions):
     for x in np.random.default_rng(0).standard_normal((40, 1, 8, 4), np.float32):
-        sessions[0][1].run({"x": x})
+        sessions[0].graph.run({"x": x})
 
 seen = calibrate([Stage(name="chain", role="step", file="chain.onnx")], pathlib.Path(sys.argv[1]), run)["chain"]
 print([product.samples.tolist() for product in seen.products.values()])

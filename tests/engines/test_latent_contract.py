@@ -9,12 +9,12 @@ import pytest
 from support import STATE, TOP, assert_refused, edited_json, taktd
 from support.gpu import GPU_BACKENDS
 from support.model import FRAME, HEAD_MANIFEST, converted, engine, rotation, run, toy_latent, toy_pair, toy_world
-from taktd.engines.backends import select_backend
+from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BundleError, CaseError, CheckpointError
-from taktd.engines.model import Model
-from taktd.engines.verify.run import verify_background
+from taktd.engines.kinds.registry import open_bundle
+from taktd.engines.verify.loaded import load_bundle
+from taktd.engines.verify.run import verify_bundle
 from taktd.robots import Client
 from taktd.runtime.launch import launch_daemon
 
@@ -30,10 +30,10 @@ def pair(tmp_path_factory):
 def test_a_policy_acts_on_the_latents_of_the_encoder_that_it_names(gpu, pair, name):
     world, head = map(open_bundle, pair)
     with closing(select_backend(name)) as backend:
-        model = Model.load(head, backend, others=[head, world])
-        assert model.self_test().passed
+        loaded = load_bundle(head, backend, others=[head, world])
+        assert loaded.self_test().passed
         np.testing.assert_allclose(
-            model.policy.predict(OBSERVATION).actions[0], toy_latent()[:2] + OBSERVATION[STATE], atol=1e-5
+            loaded.model.predict(OBSERVATION).actions[0], toy_latent()[:2] + OBSERVATION[STATE], atol=1e-5
         )
 
 
@@ -56,21 +56,21 @@ def test_a_pair_whose_latents_moved_while_its_reconstruction_did_not_is_refused(
 def test_reconstruction_alone_is_no_verification(pair, tmp_path):
     np.savez(tmp_path / "0.npz", **OBSERVATION, pixels=np.float32(FRAME))
     with pytest.raises(CaseError, match="holds no 'latents'"):
-        verify_background(pair[0], CpuBackend(), tmp_path)
+        verify_bundle(pair[0], CpuBackend(), tmp_path)
 
 
 def test_an_encoder_that_only_claims_the_space_fails_the_policys_own_cases(pair, tmp_path):
     impostor = converted(toy_world(tmp_path, rotation(1)), tmp_path / "bundle")
     with edited_json(impostor / "manifest.json") as manifest:
-        manifest["world"]["latent"]["space"] = open_bundle(pair[0]).manifest.world.latent.space
+        manifest["world"]["latent"]["space"] = open_bundle(pair[0]).manifest.spec.latent.space
     with pytest.raises(BundleError, match=r"with the encoder of .*action error"):
-        Model.load(open_bundle(pair[1]), CpuBackend(), others=[open_bundle(impostor)]).self_test()
+        load_bundle(open_bundle(pair[1]), CpuBackend(), others=[open_bundle(impostor)]).self_test()
 
 
 def test_a_drift_within_its_limit_is_still_refused_if_it_changes_the_policys_actions(pair, tmp_path):
     world, touchy = toy_pair(tmp_path, gain=100)
     small = converted(world, tmp_path / "small", "int8", policies=(pair[1],))
-    assert verify_background(small, CpuBackend()).report.passed
+    assert verify_bundle(small, CpuBackend()).report.passed
     with pytest.raises(CheckpointError, match="would change a policy's actions"):
         converted(world, tmp_path / "refused", "int8", policies=(touchy,))
     assert not (tmp_path / "refused").exists()

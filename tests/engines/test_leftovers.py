@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import pytest
 
 from taktd.engines.bundle.scratch import remove_abandoned, scratch_folder
-from taktd.engines.bundle.store import open_bundle, staged_bundle
+from taktd.engines.bundle.store import staged_bundle
 from taktd.engines.errors import BundleError
+from taktd.engines.kinds.registry import open_bundle
 
 WRITER = """
 import sys

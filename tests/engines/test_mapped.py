@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from taktd.engines.bundle.mapped import MappedFiles
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import InferenceError
+from taktd.engines.kinds.registry import open_bundle
 
 WEIGHTS = "fp32/step.weights"
 

@@ -18,15 +18,15 @@ from support import (
     make_bundle,
 )
 from taktd.engines.errors import CheckpointError, InputError
-from taktd.engines.kinds.policy.frames import as_frame
-from taktd.engines.kinds.policy.noise import draw_noise
+from taktd.engines.kinds.inputs import as_frame
+from taktd.engines.kinds.policy.solver import draw_noise
 
 FRAME = lerobot_case()[0][TOP]
 
 
 @pytest.fixture(scope="module")
 def policy(fp32_bundle):
-    return load(fp32_bundle).policy
+    return load(fp32_bundle).model
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_f14_a_wrong_camera_name_gets_the_expected_and_the_received_ones(policy,
 
 
 def test_f14_a_renamed_camera_works(checkpoint, observation, noise):
-    policy = load(make_bundle(checkpoint, rename={"wrist_top": "wrist"})).policy
+    policy = load(make_bundle(checkpoint, rename={"wrist_top": "wrist"})).model
     with pytest.raises(InputError, match="both stand for"):
         policy.predict(observation | {"wrist_top": FRAME})
     observation["wrist_top"] = observation.pop(WRIST)
@@ -121,7 +121,7 @@ def test_another_aspect_ratio_is_reported(policy, observation):
 
 
 def test_even_with_only_optional_cameras_one_is_needed(checkpoint, observation):
-    policy = load(make_bundle(checkpoint, optional_cameras=["top", "wrist"])).policy
+    policy = load(make_bundle(checkpoint, optional_cameras=["top", "wrist"])).model
     with pytest.raises(InputError, match="at least one of"):
         policy.predict({STATE: observation[STATE], "task": ""})
 
@@ -130,7 +130,7 @@ def test_even_with_only_optional_cameras_one_is_needed(checkpoint, observation):
 def test_f4_noise_follows_the_manifests_law(bundle, law, deviation):
     with edited_json(bundle / "manifest.json") as manifest:
         manifest["policy"]["solver"]["noise_law"] = law
-    spec, rng = load(bundle).policy.spec, np.random.default_rng(0)
+    spec, rng = load(bundle).model.spec, np.random.default_rng(0)
     draws = np.concatenate([draw_noise(spec, rng).ravel() for _ in range(63)])
     assert len(draws) >= 10_000
     assert draws.mean() == pytest.approx(0, abs=0.03)
@@ -147,14 +147,14 @@ def test_f4_a_request_without_noise_uses_that_law(checkpoint, observation, law, 
     folder = make_bundle(checkpoint, unnormalized=["action"]).folder
     with edited_json(folder / "manifest.json") as manifest:
         manifest["policy"]["solver"]["noise_law"] = law
-    policy = load(folder).policy
+    policy = load(folder).model
     first, second = (policy.predict(observation).actions for _ in range(2))
     assert not np.array_equal(first, second)
     assert (np.abs([first, second]).max() <= 1) == bounded
 
 
 def test_two_cameras_can_be_swapped_by_their_short_names(checkpoint, observation, noise):
-    policy = load(make_bundle(checkpoint, rename={"top": "wrist", "wrist": "top"})).policy
+    policy = load(make_bundle(checkpoint, rename={"top": "wrist", "wrist": "top"})).model
     swapped = observation | {TOP: observation[WRIST], WRIST: observation[TOP]}
     assert_lerobots_actions(policy.predict(swapped, noise).actions)
     with pytest.raises(CheckpointError, match=f"--rename leaves no name for the model's '{TOP}'"):

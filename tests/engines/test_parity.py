@@ -19,16 +19,17 @@ from support import (
     load,
     make_bundle,
 )
-from taktd.engines.backends import select_backend
+from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import InputError
 from taktd.engines.families.blocks import layers
 from taktd.engines.families.blocks.image import resize_graph
 from taktd.engines.graph.builder import Graph
-from taktd.engines.kinds.policy.frames import fitted_size
-from taktd.engines.kinds.policy.spec import Images, ImageSize
-from taktd.engines.model import Model
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.observation import fitted_size
+from taktd.engines.kinds.policy.spec import Images
+from taktd.engines.kinds.registry import kind_of, open_bundle
+from taktd.engines.verify.loaded import load_bundle
 
 VARIANTS = sorted(path.parent.name for path in LEROBOT.glob("*/cases"))
 
@@ -79,7 +80,7 @@ def test_f3_pixels_match_training_and_a_circle_stays_round(tmp_path):
         frame, expected = circle["frame"], circle["pixels"]
     inputs = {"frame": frame, "fitted_size": np.array(fitted_size("top", frame, images))}
     inputs |= {"pixel_offset": np.zeros((3, 1, 1), np.float32), "pixel_scale": np.ones((3, 1, 1), np.float32)}
-    pixels = CpuBackend().load(tmp_path / "resize.onnx").run(inputs)["pixels"]
+    pixels = CpuBackend().session(tmp_path / "resize.onnx").run(inputs)["pixels"]
 
     np.testing.assert_allclose(pixels, expected, atol=0.05 / 255)
     red = pixels[0, 0] > 0
@@ -88,18 +89,18 @@ def test_f3_pixels_match_training_and_a_circle_stays_round(tmp_path):
 
 def test_cameras_are_read_in_the_models_order(fp32_bundle, observation, noise):
     backwards = dict(reversed(observation.items()))
-    support.assert_lerobots_actions(load(fp32_bundle).policy.predict(backwards, noise).actions)
+    support.assert_lerobots_actions(load(fp32_bundle).model.predict(backwards, noise).actions)
 
 
 def test_padding_tokens_are_not_computed(fp32_bundle, observation):
-    policy = load(fp32_bundle).policy
+    policy = load(fp32_bundle).model
     # 16 tokens for each camera, the newline that ends the instruction, and the state.
     assert policy.predict(observation | {"task": ""}).latents.shape[1] == 2 * 16 + 1 + 1
 
 
 def test_a_fine_tune_needs_the_datasets_cameras_and_not_its_base_models(tmp_path):
     bundle = make_bundle(copy_checkpoint("fine_tuned", tmp_path / "checkpoint"))
-    spec = bundle.manifest.policy
+    spec = bundle.manifest.spec
     assert [(spec.robot_name(camera.name), camera.required) for camera in spec.cameras] == [
         (WRIST, True),
         (TOP, True),
@@ -110,7 +111,7 @@ def test_a_fine_tune_needs_the_datasets_cameras_and_not_its_base_models(tmp_path
     observation, _ = support.lerobot_case("fine_tuned")
     del observation[TOP]
     with pytest.raises(InputError, match=f"lacks '{TOP}'"):
-        load(bundle).policy.predict(observation)
+        load(bundle).model.predict(observation)
 
 
 def test_a_bundle_needs_nothing_outside_its_folder(checkpoint, tmp_path):
@@ -124,7 +125,7 @@ def test_a_bundle_needs_nothing_outside_its_folder(checkpoint, tmp_path):
 @pytest.mark.parametrize(("threads", "lanes"), [(1, 1), (2, 2), (3, 1)])
 def test_the_cameras_keep_their_order_however_the_threads_share_them(fp32_bundle, threads, lanes):
     backend = select_backend("cpu", threads)
-    assert backend.lanes_for(frames=2) == lanes
+    assert backend.lanes_by_role(kind_of(open_bundle(fp32_bundle)).plan) == {"camera": lanes}
     observation, answers = lerobot_case()
-    policy = Model.load(open_bundle(fp32_bundle), backend).policy
+    policy = load_bundle(open_bundle(fp32_bundle), backend).model
     assert_lerobots_actions(policy.predict(observation, answers["noise"]).actions)

@@ -8,13 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import edited_tensors, load, statistics_of
-from taktd.engines.bundle.manifest import Tolerance
 from taktd.engines.convert import kernel_timing, lowering
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.graph.builder import Graph
+from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS
 from taktd.engines.quantize.plan import MOST_SPLITS, Layer, find_plan
-from taktd.engines.verify.compare import DEFAULT_TOLERANCE
 
 
 def planned(variances):
@@ -74,15 +73,15 @@ def add_fragile_layer(checkpoint):
 )
 def test_convert_keeps_a_fragile_layer_in_float_and_says_so(checkpoint, tmp_path, precision, target):
     def converted(name, drift):
-        limits = Tolerance(action_max_sigma=99, action_rms_sigma=99, latent_drift=drift)
+        limits = {"action_max_sigma": 99, "action_rms_sigma": 99, "latent_drift": drift}
         options = ConvertOptions(precision, tolerance=limits, only_for=target, times_kernels=False)
         return convert(str(checkpoint), tmp_path / name, options)
 
     add_fragile_layer(checkpoint)
     _, unplanned = converted("all", 99)
-    bundle, report = converted("planned", DEFAULT_TOLERANCE[precision].latent_drift)
+    bundle, report = converted("planned", DEFAULT_LIMITS[precision]["latent_drift"])
     variant = bundle.manifest.variants[0]
-    assert unplanned.latent_drift > variant.tolerance.latent_drift > report.latent_drift
+    assert unplanned.figures["latent_drift"] > variant.tolerance["latent_drift"] > report.figures["latent_drift"]
     (note,) = [note for note in bundle.manifest.notes if "stay in float" in note]
     assert 1 <= int(re.search(r"(\d+) of 38 layers .*in vision", note)[1]) <= 8
     assert variant.share_by_precision[precision] > 0.5

@@ -15,28 +15,29 @@ from onnx.reference import ReferenceEvaluator
 from support import copy_checkpoint, edited_json, edited_tensors, make_bundle, rehash, statistics_of
 from support.family import copy_family
 from support.gpu import LOWER_PRECISIONS, UNJUDGED, save_onnx
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import EmulatingBackend
+from taktd.engines.backends.registry import variant_for
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import BundleError, CheckpointError
 from taktd.engines.families.blocks import layers
 from taktd.engines.families.checkpoint.interface import Hints
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.inference import infer_types
-from taktd.engines.graph.integrator import integrator_graph
-from taktd.engines.model import Model
+from taktd.engines.kinds.policy.solver import Integrator
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import StageStatistics, quantizable_products
 from taktd.engines.quantize.explicit import lower_precision
+from taktd.engines.verify.loaded import load_bundle
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def emulated(folder):
-    return Model.load(open_bundle(folder), EmulatingBackend())
+    return load_bundle(open_bundle(folder), EmulatingBackend())
 
 
 def product(folder, precision, weight, x, **options):
@@ -46,7 +47,7 @@ def product(folder, precision, weight, x, **options):
     seen = dict.fromkeys(quantizable_products(graph), statistics_of(x[0]))
     lower_precision(graph, precision, "step", StageStatistics(seen, {}), **options)
     graph.save(folder / "product.onnx")
-    return EmulatingBackend().load(folder / "product.onnx").run({"x": x})["y"], graph
+    return EmulatingBackend().session(folder / "product.onnx").run({"x": x})["y"], graph
 
 
 def relative_error(found, expected):
@@ -87,7 +88,7 @@ def test_nvfp4_activations_follow_nvidias_formula(tmp_path):
     ]
     ends = ({name: (TensorProto.FLOAT, [3, 48])} for name in "xy")
     path = save_onnx(tmp_path / "fp4.onnx", nodes, *ends, {"g": np.float32(1 / 16)}, opset=23)
-    found = EmulatingBackend().load(path).run({"x": x})["y"]
+    found = EmulatingBackend().session(path).run({"x": x})["y"]
     blocks = x.reshape(3, 3, 16)
     scales = (np.abs(blocks).max(axis=2, keepdims=True) / 6 * 16).astype(ml_dtypes.float8_e4m3fn).astype(
         np.float32
@@ -101,7 +102,7 @@ def test_chains_of_halves_round_and_overflow_at_every_node(tmp_path):
     nodes = [helper.make_node("Mul", ["x", "c"], ["large"]), helper.make_node("Div", ["large", "c"], ["y"])]
     ends = ({name: (TensorProto.FLOAT16, [2])} for name in "xy")
     path = save_onnx(tmp_path / "half.onnx", nodes, *ends, {"c": np.float16(1000)})
-    assert EmulatingBackend().load(path).run({"x": np.float16([100, 2])})["y"].tolist() == [np.inf, 2]
+    assert EmulatingBackend().session(path).run({"x": np.float16([100, 2])})["y"].tolist() == [np.inf, 2]
 
 
 @given(seed=st.integers(0, 2**32), spread=st.floats(0, 4), size=st.sampled_from([0, 1e-9, 1e-3, 1, 30]))
@@ -137,7 +138,7 @@ def test_int8_takes_tokens_of_any_size_whatever_calibration_saw(tmp_path, size):
     rng = np.random.default_rng(5)
     weight, x = rng.standard_normal((64, 32), np.float32), rng.standard_normal((1, 50, 64), np.float32)
     product(tmp_path, "int8", weight, x - x.mean(axis=1))  # With no mean, there is no bias to correct.
-    found, expected = EmulatingBackend().load(tmp_path / "product.onnx").run({"x": size * x})["y"], size * x @ weight
+    found, expected = EmulatingBackend().session(tmp_path / "product.onnx").run({"x": size * x})["y"], size * x @ weight
     assert np.linalg.norm(found - expected) <= 0.011 * np.linalg.norm(expected) + 1e-6
 
 
@@ -162,7 +163,7 @@ def test_hidden_units_far_larger_than_in_calibration_are_not_clipped(tmp_path, p
     seen = dict.fromkeys(quantizable_products(graph), statistics_of(x[0]))
     lower_precision(graph, precision, role, StageStatistics(seen, {}))
     graph.save(tmp_path / "hidden.onnx")
-    found = EmulatingBackend().load(tmp_path / "hidden.onnx").run({"x": growth * x})["y"]
+    found = EmulatingBackend().session(tmp_path / "hidden.onnx").run({"x": growth * x})["y"]
     assert relative_error(found, growth * x @ weight) < 0.05
 
 
@@ -177,10 +178,10 @@ def test_norms_softmax_positions_rotary_and_the_integrator_stay_wide(tmp_path, p
     # Unjudged, so that no plan keeps further layers in float.
     options = ConvertOptions(precision, only_for="gpu", tolerance=UNJUDGED)
     bundle, _ = convert(str(copy_checkpoint("default", tmp_path / "checkpoint")), tmp_path / "bundle", options)
-    variant, seen = bundle.variant_for("tensorrt"), set()
+    variant, seen = variant_for(bundle, "tensorrt"), set()
     for graph in [
         *(Graph.load(bundle.folder / stage.file) for stage in variant.stages),
-        integrator_graph(bundle.manifest.policy),
+        Integrator(bundle.manifest.spec).graph(),
     ]:
         assert infer_types(graph) == []
         for value in (*graph.ir.inputs, *graph.ir.outputs):
@@ -197,7 +198,7 @@ def test_norms_softmax_positions_rotary_and_the_integrator_stay_wide(tmp_path, p
 
 
 def stage_graph(bundle, backend, name):
-    (stage,) = [stage for stage in bundle.variant_for(backend).stages if stage.name == name]
+    (stage,) = [stage for stage in variant_for(bundle, backend).stages if stage.name == name]
     infer_types(graph := Graph.load(bundle.folder / stage.file))
     return graph
 
@@ -310,7 +311,7 @@ def test_float32_variants_share_their_weights(gpu_bundle):
 
 def test_a_float32_bundle_gives_other_precisions(tmp_path):
     bundle, report = convert(str(SIM_POLICY["fp32"]), tmp_path / "half", ConvertOptions("fp16", SIM_CALIBRATION))
-    assert 0 < report.action_rms_sigma < 0.01
+    assert 0 < report.figures["action_rms_sigma"] < 0.01
     assert {case.answers_from for case in bundle.manifest.cases} == {"pytorch"}
     assert not (bundle.folder / "fp32").exists()
     for source, options, phrase in [

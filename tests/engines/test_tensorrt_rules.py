@@ -7,17 +7,18 @@ from onnx import TensorProto
 from onnx.helper import make_node as node
 
 from support.gpu import LOWER_PRECISIONS, save_onnx, toy_bundle
+from taktd.engines.backends.registry import variant_for
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.graph.builder import Graph
-from taktd.engines.graph.integrator import integrator_graph
 from taktd.engines.graph.tensorrt_rules import NEWEST, OLDEST, violations
+from taktd.engines.kinds.policy.solver import Integrator
+from taktd.engines.kinds.registry import open_bundle
 
 
 def graphs_of(folder, backend="tensorrt"):
     bundle = open_bundle(folder)
-    stages = [Graph.load(folder / stage.file) for stage in bundle.variant_for(backend).stages]
-    return [*stages, integrator_graph(bundle.manifest.policy)]
+    stages = [Graph.load(folder / stage.file) for stage in variant_for(bundle, backend).stages]
+    return [*stages, Integrator(bundle.manifest.spec).graph()]
 
 
 @pytest.mark.parametrize("precision", ["fp32", *LOWER_PRECISIONS])

@@ -14,7 +14,7 @@ from taktd.engines.quantize.attention import quantize_attention
 
 def result_of(graph, folder, **inputs):
     graph.save(folder / "graph.onnx")
-    return CpuBackend().load(folder / "graph.onnx").run(inputs)["y"]
+    return CpuBackend().session(folder / "graph.onnx").run(inputs)["y"]
 
 
 @pytest.mark.parametrize(("tokens", "scans"), [(512, 2), (256, 0), (600, 0)])
@@ -65,7 +65,7 @@ def test_a_policy_with_many_patches_is_tiled_and_stays_within_its_limits(checkpo
     assert operators.count("Scan") == 5
     assert "MultiHeadAttention" not in operators
     observation, answers = lerobot_case()
-    expected, found = (load(each).policy.predict(observation, answers["noise"]).latents for each in (exact, bundle))
+    expected, found = (load(each).model.predict(observation, answers["noise"]).latents for each in (exact, bundle))
     assert 0 < np.linalg.norm(found - expected) < 0.08 * np.linalg.norm(expected)
     vision = [kernel for kernel in bundle.manifest.variants[0].kernels if kernel.stage == "vision"]
     linear, attention = 2 * 1024 * (24 * 72 + 24 * 24 + 2 * 24 * 48) + 256 * 96 * 48, 2 * 2 * 1024**2 * 24

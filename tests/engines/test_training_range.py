@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from support import read_policy_case
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.families.checkpoint.statistics import Normalizer
 from taktd.engines.kinds.policy.spec import Joints, Scaling
 from taktd.engines.kinds.policy.training_range import TrainingRange
-from taktd.engines.verify.cases import read_case
+from taktd.engines.kinds.registry import open_bundle
 
 MODES = ["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"]
 DEGREES = {"pan": (-50, 50), "lift": (-100, -20), "elbow": (10, 90)}
@@ -107,7 +107,7 @@ def test_still_joints_are_found_in_any_units(mode, spans, expected):
 
 
 def test_the_trained_policy_has_no_still_joint_and_its_real_states_pass():
-    spec = open_bundle(SIM_POLICY["fp32"]).policy
+    spec = open_bundle(SIM_POLICY["fp32"]).manifest.spec
     ranges, paths = TrainingRange(spec.state), (SIM_POLICY["fp32"].parent / "sim-calibration").glob("*.npz")
     assert still(ranges) == still(TrainingRange(spec.action)) == []
-    assert [far(ranges, *read_case(path).observation[spec.state.name]) for path in paths] == [{}] * 64
+    assert [far(ranges, *read_policy_case(path).inputs[spec.state.name]) for path in paths] == [{}] * 64

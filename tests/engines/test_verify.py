@@ -8,7 +8,7 @@ import pytest
 
 import support
 from support import LEROBOT, edited_json, edited_tensors, lerobot_case, load, make_bundle
-from taktd.engines.backends import select_backend
+from taktd.engines.backends.base import select_backend
 from taktd.engines.errors import BundleError, CaseError, CheckpointError
 from taktd.engines.graph.builder import Graph
 from taktd.engines.verify.cases import case_files
@@ -43,12 +43,12 @@ def test_a_planted_error_is_reported_for_its_joint_in_units_and_sigma(fp32_bundl
 
     assert not report.passed
     assert len(report.failures) == 3
-    assert report.action_max_sigma == pytest.approx(3 / SIGMA[2], rel=1e-3)
-    assert report.action_rms_sigma == pytest.approx(3 / SIGMA[2] / np.sqrt(60), rel=1e-3)
-    assert report.latent_drift == pytest.approx(0.25, rel=1e-3)
-    assert [joint.max_error for joint in report.joints] == pytest.approx([0, 0, 3, 0, 0, 0], abs=1e-3)
-    assert report.joints[2].rms_error == pytest.approx(3 / np.sqrt(10), rel=1e-3)
-    assert [joint.sigma for joint in report.joints] == pytest.approx(SIGMA)
+    assert report.figures["action_max_sigma"] == pytest.approx(3 / SIGMA[2], rel=1e-3)
+    assert report.figures["action_rms_sigma"] == pytest.approx(3 / SIGMA[2] / np.sqrt(60), rel=1e-3)
+    assert report.figures["latent_drift"] == pytest.approx(0.25, rel=1e-3)
+    assert [joint.max_error for joint in report.details["joints"]] == pytest.approx([0, 0, 3, 0, 0, 0], abs=1e-3)
+    assert report.details["joints"][2].rms_error == pytest.approx(3 / np.sqrt(10), rel=1e-3)
+    assert [joint.sigma for joint in report.details["joints"]] == pytest.approx(SIGMA)
 
 
 def test_f5_an_output_that_points_the_right_way_but_is_too_large_fails(int8_bundle, tmp_path):
@@ -79,7 +79,7 @@ def test_a_ruined_encoder_fails_even_if_the_actions_do_not_show_it(checkpoint):
     bundle = make_bundle(checkpoint).folder
     rewrite_output(bundle, "vision", "image_tokens", lambda graph, x: graph.op("Neg", x))
     report = verify_bundle(bundle, select_backend()).report
-    assert report.action_max_sigma == 0
+    assert report.figures["action_max_sigma"] == 0
     assert [failure.split(" is ")[0] for failure in report.failures] == ["the latent drift"]
 
 
@@ -102,14 +102,14 @@ def test_a_reference_bundle_answers_cases_that_have_none(fp32_bundle, int8_bundl
         verify_bundle(int8_bundle, select_backend(), bare, int8_bundle)
     result = verify_bundle(int8_bundle, select_backend(), bare, fp32_bundle)
     assert result.answers_from == ["reference"]
-    assert result.report.action_rms_sigma == pytest.approx(expected.action_rms_sigma, rel=1e-3)
-    assert result.report.latent_drift == pytest.approx(expected.latent_drift, rel=1e-3)
+    assert result.report.figures["action_rms_sigma"] == pytest.approx(expected.figures["action_rms_sigma"], rel=1e-3)
+    assert result.report.figures["latent_drift"] == pytest.approx(expected.figures["latent_drift"], rel=1e-3)
 
 
 def test_drift_is_unknown_and_not_zero_without_latents(fp32_bundle, tmp_path):
     report = verify_bundle(fp32_bundle, select_backend(), write_cases(tmp_path, value_cache=None)).report
     assert report.passed
-    assert report.latent_drift is None
+    assert "latent_drift" not in report.figures
 
 
 def test_a_case_in_other_dtypes_gives_the_same_result(fp32_bundle, tmp_path):
@@ -161,8 +161,8 @@ def test_cases_without_latents_still_get_their_drift_checked(checkpoint, fp32_bu
         np.savez(cases / f"{index}.npz", **observation, noise=answers["noise"], action=answers["action"])
     bundle = make_bundle(checkpoint, precision="int8", cases=cases)
     assert any("3 of the 4 cases" in note for note in bundle.manifest.notes)
-    drift = load(bundle).self_test().latent_drift
+    drift = load(bundle).self_test().figures["latent_drift"]
     assert drift > 0
-    assert verify_bundle(bundle.folder, select_backend(), cases, fp32_bundle).report.latent_drift == pytest.approx(
-        drift
-    )
+    assert verify_bundle(bundle.folder, select_backend(), cases, fp32_bundle).report.figures[
+        "latent_drift"
+    ] == pytest.approx(drift)

@@ -28,7 +28,7 @@ def rms_sigma(differences):
 
 
 def test_the_yardsticks_are_what_those_changes_do_to_the_float32_policy(fp32_bundle):
-    policy, rng, cases = load(fp32_bundle).policy, np.random.default_rng(7), [lerobot_case(index=n) for n in (0, 1)]
+    policy, rng, cases = load(fp32_bundle).model, np.random.default_rng(7), [lerobot_case(index=n) for n in (0, 1)]
     moved = {"camera_noise": [], "other_frames": [], "other_observation": []}
     for (own, answers), (other, _) in zip(cases, cases[::-1], strict=True):
         changes = [

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from support import STATE
 from support.adapter import write_config
 from support.family import JOINTS
-from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import ConfigError
+from taktd.engines.kinds.registry import describe, open_bundle
 from taktd.robots import TaktdError
 from taktd.runtime.adapters.arrays import Decoder
 from taktd.runtime.adapters.names import Names, Sensed

@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taktd.engines.stepping import Step, StepTimes
-from taktd.runtime.scheduling.forecast import Forecast
-from taktd.runtime.scheduling.schedule import MAX_WAITING, Schedule, Waiting
+from taktd.runtime.scheduling.schedule import MAX_WAITING, Forecast, Schedule, Waiting
 
 
 @dataclass(eq=False)

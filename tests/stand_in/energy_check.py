@@ -6,8 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from stand_in.rig import NotRun
+from support import read_policy_case
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.verify.cases import read_case
 from taktd.runtime.measuring.metering import await_idle_power, settled_energy
 from taktd.telemetry.monitor import Monitor
 from taktd.telemetry.sensors.domain import SensorError
@@ -22,9 +22,9 @@ def energy(rig, settling_s=3.0, busy_s=10.0):
         Nvml().find_gpus()[0].read()
     except SensorError as cause:
         raise NotRun(str(cause)) from cause
-    with rig.loaded(SIM_POLICY["fp32"]) as model, tempfile.TemporaryDirectory() as root:
-        model.self_test()
-        observation, chunks = read_case(model.bundle.case_files[0]).observation, 0
+    with rig.loaded(SIM_POLICY["fp32"]) as loaded, tempfile.TemporaryDirectory() as root:
+        loaded.self_test()
+        observation, chunks = read_policy_case(loaded.bundle.case_files[0]).inputs, 0
         time.sleep(settling_s)  # The warm-up's draw is not the idle power.
         # With no /sys, NVML is the only sensor.
         with Monitor(Path(root, "sys")) as monitor:
@@ -35,7 +35,7 @@ def energy(rig, settling_s=3.0, busy_s=10.0):
             started_s, started_cpu_s = time.perf_counter(), time.thread_time()
             while (wall_s := time.perf_counter() - started_s) < busy_s:
                 with monitor.busy((_MODEL["name"],)) as span:
-                    model.policy.predict(observation, with_latents=False)
+                    loaded.model.predict(observation, with_latents=False)
                     span.chunks = 1
                 chunks += 1
             cpu_s = time.thread_time() - started_cpu_s

@@ -7,8 +7,8 @@ from stand_in.rig import ANY_CAMERAS, NotRun
 from support import LEROBOT, STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case, load, training_statistic
 from support.family import assert_lerobots, family_case
 from support.model import iou, masks_of, oracle_case, relative_error, run
-from taktd.engines.backends.cuda.runner import MAX_PROGRAMS
-from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.backends.cuda.executor import MAX_PROGRAMS
+from taktd.engines.kinds.policy.solver import Prefix
 from taktd.engines.kinds.segmentation.prompts import Prompt
 
 SIGMA = training_statistic("default", "action.std")
@@ -26,16 +26,16 @@ def _error_sigma(actions, expected):
 
 
 def _smolvla(rig, cuda_graphs):
-    with rig.loaded(rig.bundle(), cuda_graphs) as model, np.load(LEROBOT / "guided.npz") as guided:
+    with rig.loaded(rig.bundle(), cuda_graphs) as loaded, np.load(LEROBOT / "guided.npz") as guided:
         observation, answers = lerobot_case()
         errors = []
         for delay, rows in [(0, 4), (2, 6), (3, 10), (5, 3)]:
-            found = model.policy.predict(observation, answers["noise"], Prefix(guided["prefix"][:rows], delay))
+            found = loaded.model.predict(observation, answers["noise"], Prefix(guided["prefix"][:rows], delay))
             errors.append(_error_sigma(found.actions, guided[f"{delay}_of_{rows}"]))
         yield _assert_within(np.max(errors), 1e-3, "With guidance, the largest error against LeRobot, in σ,")
         for index in _CASES:
             observation, answers = lerobot_case(index=index)
-            found = model.policy.predict(observation, answers["noise"])
+            found = loaded.model.predict(observation, answers["noise"])
             np.testing.assert_allclose(found.latents, answers["value_cache"], atol=1e-4, err_msg="the latents")
             assert_lerobots_actions(found.actions, index=index)
         yield "Without guidance, the actions and latents are LeRobot's."
@@ -54,15 +54,15 @@ def graphs(rig):
 def frames(rig):
     """Frames of many sizes, and missing cameras"""
     folder, rng = rig.bundle(ANY_CAMERAS), np.random.default_rng(0)
-    reference, (observation, answers), errors = load(folder).policy, lerobot_case(), []
+    reference, (observation, answers), errors = load(folder).model, lerobot_case(), []
     # More than taktd keeps graphs for. At the end come one that is still kept, and one that was dropped.
     sizes = [*rng.integers(8, 200, (MAX_PROGRAMS, 2)).tolist(), (1, 1), (480, 640), (640, 480)]
-    with rig.loaded(folder) as model:
+    with rig.loaded(folder) as loaded:
         for number in (*range(len(sizes)), MAX_PROGRAMS - 1, 0):
             cameras = [[TOP, WRIST], [TOP], [WRIST]][number % 3]
             sent = {camera: rng.integers(0, 256, (*sizes[number], 3), np.uint8) for camera in cameras}
             sent |= {STATE: observation[STATE], "task": "x" * number}
-            found, expected = (policy.predict(sent, answers["noise"]).actions for policy in (model.policy, reference))
+            found, expected = (policy.predict(sent, answers["noise"]).actions for policy in (loaded.model, reference))
             errors.append(_error_sigma(found, expected))
     yield _assert_within(np.max(errors), 1e-3, f"Over {len(sizes)} sizes, the largest error against the CPU, in σ,")
 
@@ -70,11 +70,13 @@ def frames(rig):
 def families(rig, names=("act", "diffusion", "pi0_other", "pi05")):
     """ACT, Diffusion Policy, π0 and π0.5"""
     for name in names:
-        with rig.loaded(rig.bundle(name)) as model:
+        with rig.loaded(rig.bundle(name)) as loaded:
             for index in _CASES:
                 case = family_case(name, index)
-                found = model.policy.predict(case.observation, case.noise)
-                np.testing.assert_allclose(found.latents, case.latents, atol=1e-4, err_msg=f"{name}'s latents")
+                found = loaded.model.predict(case.inputs, case.arguments.get("noise"))
+                np.testing.assert_allclose(
+                    found.latents, case.answers["value_cache"], atol=1e-4, err_msg=f"{name}'s latents"
+                )
                 assert_lerobots(found.actions, name, index)
         yield f"{name}: the actions and latents are LeRobot's."
 
@@ -82,36 +84,36 @@ def families(rig, names=("act", "diffusion", "pi0_other", "pi05")):
 def segmenter(rig):
     """SAM 2"""
     overlaps = []
-    with rig.loaded(rig.bundle("sam2")) as model:
+    with rig.loaded(rig.bundle("sam2")) as loaded:
         for case in (oracle_case("sam2", index) for index in _CASES):
             prompts = [Prompt([tuple(point)]) for point in case["points"].tolist()]
             prompts += [Prompt(box=tuple(box)) for box in case["boxes"].tolist()]
-            masks = masks_of(model.engine, case["frame"], prompts)
+            masks = masks_of(loaded.model, case["frame"], prompts)
             overlaps += [iou(mask.pixels, theirs) for mask, theirs in zip(masks, case["chosen"], strict=True)]
     yield _assert_within(1 - np.min(overlaps), 0.01, "The largest share of a mask that differs from transformers'")
 
 
 def worlds(rig):
     """The Wan VAE and TD-MPC"""
-    with rig.loaded(rig.bundle("wan")) as model:
+    with rig.loaded(rig.bundle("wan")) as loaded:
         errors = []
         for case in (oracle_case("wan", index) for index in _CASES):
-            errors.append(relative_error(run(model.engine, "encoding", {"video": case["video"]}), case["latents"]))
-            errors.append(relative_error(run(model.engine, "decoding", case["latents"], np.asarray), case["pixels"]))
+            errors.append(relative_error(run(loaded.model, "encoding", {"video": case["video"]}), case["latents"]))
+            errors.append(relative_error(run(loaded.model, "decoding", case["latents"], np.asarray), case["pixels"]))
     yield _assert_within(np.max(errors), 1e-5, "The Wan VAE's relative error against diffusers")
-    with rig.loaded(rig.bundle("tdmpc")) as model:
+    with rig.loaded(rig.bundle("tdmpc")) as loaded:
         case = oracle_case("tdmpc")
-        rollout = run(model.engine, "imagining", case, case["actions"], False)
+        rollout = run(loaded.model, "imagining", case, case["actions"], False)
     found = {"future": rollout.latents, "rewards": rollout.rewards, "values": rollout.values}
     errors = [relative_error(array, case[key]) for key, array in found.items()]
     yield _assert_within(np.max(errors), 1e-5, "TD-MPC's relative error against LeRobot")
 
 
 def _verified(rig, folder, name):
-    with rig.loaded(folder) as model:
-        figures = model.self_test().figures
+    with rig.loaded(folder) as loaded:
+        figures = loaded.self_test().figures
     listed = ", ".join(f"{key} {value:.2g}" for key, value in figures.items() if value is not None)
-    return f"{name} passes its own verification in {model.variant.precision}: {listed}."
+    return f"{name} passes its own verification in {loaded.variant.precision}: {listed}."
 
 
 def fp16(rig, names=("default", "act", "diffusion", "pi05", "sam2", "wan", "tdmpc")):

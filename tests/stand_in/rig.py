@@ -10,9 +10,9 @@ from support.family import CHECKPOINTS, make_family_bundle
 from support.gpu import make_gpu_bundle
 from support.model import FAMILIES, make_model_bundle
 from taktd.engines.backends.cuda.driver import probe_gpu
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError
-from taktd.engines.model import load_model
+from taktd.engines.kinds.registry import open_bundle
+from taktd.engines.verify.loaded import load_bundle
 
 DEVICES = {"DriverDevice": "driver_device", "PyCudaDevice": "pycuda_device"}
 ANY_CAMERAS = "any_cameras"
@@ -45,9 +45,11 @@ class Rig:
         from stand_in.backend import StandInBackend
 
         with closing(StandInBackend(self.gpu, cuda_graphs, self._device_class, open_stream)) as backend:
-            model = load_model(open_bundle(folder), backend)
-            yield model
-            assert model.cuda_graphs == ("on" if cuda_graphs else "off"), f"CUDA graphs: {model.cuda_graphs}"
+            loaded = load_bundle(open_bundle(folder), backend)
+            yield loaded
+            assert loaded.model.executor.cuda_graphs == ("on" if cuda_graphs else "off"), (
+                f"CUDA graphs: {loaded.model.executor.cuda_graphs}"
+            )
 
     def bundle(self, name="default", precision="fp32"):
         if not (link := self._folder / f"{name}-{precision}").exists():

@@ -13,13 +13,16 @@ import ml_dtypes  # noqa: F401  (lets safetensors load bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from taktd.engines.backends import select_backend
-from taktd.engines.bundle.store import open_bundle, record_files
-from taktd.engines.convert.convert import convert
+from taktd.engines.backends.base import select_backend
+from taktd.engines.bundle.store import record_files
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.model import Model
+from taktd.engines.kinds.policy.kind import policy_case
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.quantize.calibration import ChannelStatistics
+from taktd.engines.verify.cases import read_arrays
+from taktd.engines.verify.loaded import load_bundle
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
@@ -61,7 +64,11 @@ def statistics_of(tokens):
 
 
 def load(bundle):
-    return Model.load(open_bundle(getattr(bundle, "folder", bundle)), select_backend())
+    return load_bundle(open_bundle(getattr(bundle, "folder", bundle)), select_backend())
+
+
+def read_policy_case(path):
+    return policy_case(str(path), read_arrays(path))
 
 
 def lerobot_case(name="default", index=0):
@@ -86,7 +93,7 @@ def assert_lerobots_actions(actions, name="default", index=0):
 
 
 def assert_matches_lerobot(bundle, name="default"):
-    policy = load(bundle).policy
+    policy = load(bundle).model
     for index in range(2):
         observation, answers = lerobot_case(name, index)
         prediction = policy.predict(observation, answers["noise"])

@@ -6,8 +6,7 @@ import shutil
 import numpy as np
 from safetensors.numpy import load_file
 
-from support import DATA, make_bundle
-from taktd.engines.verify.cases import read_case
+from support import DATA, make_bundle, read_policy_case
 
 FAMILIES = DATA / "families"
 CHECKPOINTS = sorted(path.parent.name for path in FAMILIES.glob("*/cases"))
@@ -34,7 +33,7 @@ def make_family_bundle(folder, name, **options):
 
 
 def family_case(name, index=0):
-    return read_case(FAMILIES / name / f"cases/{index}.npz")
+    return read_policy_case(FAMILIES / name / f"cases/{index}.npz")
 
 
 def statistic(name, key):
@@ -42,6 +41,6 @@ def statistic(name, key):
 
 
 def assert_lerobots(actions, name, index=0):
-    expected = family_case(name, index).actions
+    expected = family_case(name, index).answers["action"]
     assert actions.shape == expected.shape
     assert (np.abs(actions - expected) <= 1e-3 * statistic(name, "action.std")).all()

@@ -9,21 +9,19 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from support import ROOT, STATE, TOP, copy_checkpoint
-from taktd.engines.backends import select_backend
-from taktd.engines.bundle.manifest import Tolerance
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.convert import convert
-from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.backends.base import select_backend
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.model import Model
+from taktd.engines.kinds.registry import open_bundle
+from taktd.engines.verify.loaded import load_bundle
 
 PLAN_BACKENDS = ("tensorrt", "tensorrt-rtx")
 GPU_BACKENDS = (*PLAN_BACKENDS, "cuda")
 LOWER_PRECISIONS = ("fp16", "int8", "fp8", "int4", "nvfp4")
 # What `taktd convert --tolerance` would be given. These tiny random networks miss the default limits for four bits,
 # and are converted all the same to test the machinery. test_precisions.py holds the formats to arithmetic.
-UNJUDGED = Tolerance(action_max_sigma=5, action_rms_sigma=1, latent_drift=1)
+UNJUDGED = {"action_max_sigma": 5, "action_rms_sigma": 1, "latent_drift": 1}
 
 
 def make_gpu_bundle(folder, precision, name):
@@ -37,7 +35,7 @@ def make_gpu_bundle(folder, precision, name):
 @contextmanager
 def loaded_on(name, folder, **options):
     with closing(select_backend(name, **options)) as backend:
-        yield Model.load(open_bundle(folder), backend)
+        yield load_bundle(open_bundle(folder), backend)
 
 
 class GpuProcesses:
@@ -114,4 +112,6 @@ def toy_onnx(folder, gain=1.0):
 
 
 def toy_bundle(folder, gain=1.0):
-    return import_model(toy_onnx(folder, gain).with_suffix(".toml"), folder / "bundle", replace=True)[0].folder
+    return convert(toy_onnx(folder, gain).with_suffix(".toml"), folder / "bundle", ConvertOptions(replace=True))[
+        0
+    ].folder

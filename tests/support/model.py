@@ -9,14 +9,13 @@ from onnx.helper import make_node
 from support import DATA, STATE, TOP
 from support.gpu import save_onnx
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.convert import convert
-from taktd.engines.convert.imported.bundle import import_model
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.model import BackgroundModel
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.stepping import finish
 from taktd.engines.verify.cases import read_arrays
+from taktd.engines.verify.loaded import load_bundle
 
 MODELS = DATA / "models"
 FAMILIES = ("sam2", "wan", "tdmpc", "tdmpc_no_camera")
@@ -40,12 +39,12 @@ def oracle_case(name, index=0):
 @contextmanager
 def engine_on(backend, folder):
     with closing(backend):
-        yield BackgroundModel.load(open_bundle(folder), backend).engine
+        yield load_bundle(open_bundle(folder), backend).model
 
 
 def engine(folder):
     bundle = open_bundle(folder)
-    return BackgroundModel.load(bundle, CpuBackend().suited_to(bundle)).engine
+    return load_bundle(bundle, CpuBackend().suited_to(bundle)).model
 
 
 def run(model, operation, *arguments):
@@ -158,4 +157,4 @@ def toy_pair(folder, gain=1.0, manifest=HEAD_MANIFEST):
     inputs, pick = {"latent": (FLOAT, [1, 48]), "state": (FLOAT, [1, 2])}, np.float32(gain * np.eye(48, 2))
     save_onnx(source / "head.onnx", nodes, inputs, {"actions": (FLOAT, [1, 2])}, {"pick": pick})
     (source / "head.toml").write_text(manifest)
-    return world, import_model(source / "head.toml", folder / "head")[0].folder
+    return world, convert(source / "head.toml", folder / "head")[0].folder

@@ -6,7 +6,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import EmulatingBackend
 
 
 class TRT_FP4DynamicQuantize(OpRun):
@@ -30,7 +30,7 @@ def evaluated(path, inputs):
 
 
 class ReferenceBackend(EmulatingBackend):
-    def load(self, path, lanes=1):
-        session = super().load(path, lanes)  # Only for the names and shapes of its tensors.
+    def session(self, path, lanes=1):
+        session = super().session(path, lanes)  # Only for the names and shapes of its tensors.
         session.run = lambda tensors: evaluated(path, tensors)
         return session

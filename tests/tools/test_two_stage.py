@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.convert.imported.model_file import read_model_file
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.tensorrt_rules import NEWEST, violations
@@ -37,7 +37,7 @@ def test_the_exported_graph_computes_what_was_trained(tmp_path, layer, shape):
     twin = quantized(module, [[x]])
     export_nvfp4(twin, path := tmp_path / "model.onnx", {"x": x}, ["y"])
     assert (read_model_file(path).precision, violations(Graph.load(path), NEWEST)) == ("nvfp4", [])
-    found = EmulatingBackend().load(path).run({"x": x.numpy()})["y"]
+    found = EmulatingBackend().session(path).run({"x": x.numpy()})["y"]
     np.testing.assert_allclose(found, twin(x).detach(), atol=1e-5)
     assert np.abs(found - module(x).detach().numpy()).max() > 1e-2
 

@@ -1,22 +1,23 @@
-"""What the GPU backends share: a device that opens in the thread that first needs it, and the way a policy loads."""
+"""What the GPU backends share: a device that opens in the thread that first needs it, and the way stages load."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from taktd.engines.backends.base import Backend
+from taktd.engines.backends.base import Backend, BackendOptions
 from taktd.engines.backends.cuda.capture import GraphUse, ignore_other_threads_captures
 from taktd.engines.backends.cuda.device import Device
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, probe_gpu
 from taktd.engines.backends.cuda.engine import Engine
-from taktd.engines.backends.cuda.network import GpuNetwork
-from taktd.engines.backends.cuda.runner import GpuRunner
+from taktd.engines.backends.cuda.executor import GpuExecutor
+from taktd.engines.backends.cuda.memory import check_room
+from taktd.engines.backends.executor import LoadedStage
 from taktd.engines.bundle.manifest import Precision, Stage, Variant
+from taktd.engines.bundle.plan import ExecutionPlan
 from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BackendError, FormatError
-from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.progress import Progress
 
 _FIRST_WITH: dict[Precision, tuple[tuple[int, int], str]] = {
@@ -24,11 +25,13 @@ _FIRST_WITH: dict[Precision, tuple[tuple[int, int], str]] = {
     "fp8": ((8, 9), "Ada"),
     "nvfp4": ((10, 0), "Blackwell"),
 }
-_INTEGRATOR = Stage(name="integrator", role="step", file="integrator.onnx")
 
 
 class GpuBackend(Backend):
+    """A backend on an NVIDIA GPU. A subclass opens the device and loads the engines."""
+
     captures_requests: bool
+    """False where the engines replay CUDA graphs of their own."""
 
     def __init__(self, gpu: Gpu, cuda_graphs: bool) -> None:
         self.gpu = gpu
@@ -37,6 +40,10 @@ class GpuBackend(Backend):
         self._cuda_graphs = cuda_graphs
         self._device: Device | None = None
         self._owned = ExitStack()
+
+    @classmethod
+    def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
+        return cls(probe_gpu(gpu_index), options.cuda_graphs)
 
     @property
     def device(self) -> Device:
@@ -58,29 +65,28 @@ class GpuBackend(Backend):
             )
         return variant
 
-    def runner(self, spec: PolicySpec, stages: Sequence[Stage], folder: Path, progress: Progress) -> GpuRunner:
-        from taktd.engines.graph.integrator import integrator_graph  # Late: a daemon on a CPU needs no onnx.
-
+    def load(self, stages: Sequence[Stage], folder: Path, plan: ExecutionPlan, progress: Progress) -> GpuExecutor:
         device, graphs = self.device, GraphUse(self._cuda_graphs)
         with scratch_folder() as scratch, device.guarded():
-            integrator_graph(spec).save(Path(scratch, _INTEGRATOR.file))
-            paths = [(stage, folder / stage.file) for stage in stages] + [
-                (_INTEGRATOR, Path(scratch, _INTEGRATOR.file))
-            ]
-            engines = self._load_engines(dict(paths), graphs, progress)
-        loaded = list(zip([*stages, _INTEGRATOR], engines, strict=True))
-        runner = GpuRunner(spec, loaded, device, graphs, captures=self.captures_requests)
-        self._owned.callback(runner.close)
-        return runner
+            paths = {stage: folder / stage.file for stage in stages}
+            for update in plan.updates:
+                update.write_graph(scratch)
+                paths[update.stage] = scratch / update.stage.file
+            loaded = list(map(LoadedStage, paths, self._load_engines(paths, graphs, progress)))
+            executor = GpuExecutor(loaded, plan, device, graphs, captures=self.captures_requests)
+            self._owned.callback(executor.close)
+            executor.bind_single_stages()
+        return executor
 
-    def network(self, stages: Sequence[Stage], folder: Path, progress: Progress) -> GpuNetwork:
-        graphs = GraphUse(self._cuda_graphs)
+    def check_memory(self, models: Sequence[tuple[Bundle, Backend]]) -> None:
+        sizes = [
+            (bundle.folder, [stage.weight_bytes for stage in backend.variant_of(bundle).stages])
+            for bundle, backend in models
+            if isinstance(backend, GpuBackend) or self.gpu.unified_memory
+        ]
         with self.device.guarded():
-            engines = self._load_engines({stage: folder / stage.file for stage in stages}, graphs, progress)
-            network = GpuNetwork(list(zip(stages, engines, strict=True)), self.device, graphs)
-            self._owned.callback(network.close)
-            network.lay_out(captures=self.captures_requests)
-        return network
+            free_bytes = self.device.free_bytes()
+        check_room(self.gpu, free_bytes, sizes)
 
     def close(self) -> None:
         """A lost context is left as it is: every call on it fails, and the process is about to end."""

@@ -5,18 +5,18 @@ from contextlib import ExitStack, closing
 
 from taktd.engines.backends.cuda.driver_device import DriverDevice
 from taktd.engines.bundle.manifest import Variant
-from taktd.engines.kinds.policy.spec import PolicySpec
+from taktd.engines.bundle.plan import ExecutionPlan
 
 # Well beyond the L2 cache of any GPU.
 BLOCK_BYTES = 256 * 2**20
 _COPIES, _ROUNDS = 8, 5
 
 
-def weight_traffic_bytes(spec: PolicySpec, variant: Variant) -> int | None:
+def weight_traffic_bytes(plan: ExecutionPlan, variant: Variant) -> int | None:
     """None for a plan, which does not say what of it is weights."""
     if any(stage.is_plan for stage in variant.stages):
         return None
-    return sum((stage.weight_bytes - stage.table_bytes) * spec.runs_per_request(stage.role) for stage in variant.stages)
+    return sum((stage.weight_bytes - stage.table_bytes) * plan.runs(stage.role) for stage in variant.stages)
 
 
 def measure_bytes_per_s() -> float:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from taktd.engines.kinds.policy.runner import Signature
+from taktd.engines.backends.executor import Signature
 
 FixedShape = tuple[int, ...]
 

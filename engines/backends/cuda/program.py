@@ -1,27 +1,26 @@
-"""A whole request as one fixed series of work on a stream: an upload, every stage and solver step, a download."""
+"""A whole request as one fixed series of work on a stream: an upload, every part of the plan, a download."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
-from taktd.engines.arrays import Floats
+from taktd.engines.arrays import Tensors
 from taktd.engines.backends.cuda.buffers import Slot, allocate, check_dtypes, pinned_like
 from taktd.engines.backends.cuda.capture import CudaGraph
 from taktd.engines.backends.cuda.device import Device
 from taktd.engines.backends.cuda.engine import Engine, Launch
+from taktd.engines.backends.executor import LoadedStage
 from taktd.engines.bundle.manifest import Role, Stage
-from taktd.engines.kinds.policy.spec import PolicySpec
-from taktd.engines.kinds.policy.tensors import Tensors
-from taktd.engines.kinds.policy.wiring import pads_cameras
+from taktd.engines.bundle.plan import ExecutionPlan, Loop, MapViews
 
 # TensorRT wants every tensor on such a boundary.
 _ALIGNMENT_BYTES = 256
 
 
 class Program:
-    """For requests with the shapes of the one that it was made from. No address changes after that."""
+    """A plan laid out in a GPU's memory, for requests of one set of shapes. No address changes after that."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -31,25 +30,36 @@ class Program:
         self._results: dict[tuple[object, ...], Slot] = {}
         self._graph: CudaGraph | None = None
 
-    def lay_out(self, spec: PolicySpec, stages: Sequence[tuple[Stage, Engine]], groups: Sequence[Tensors]) -> None:
-        """`groups` are the shared tensors, then each camera's. The integrator is the last of the step stages."""
-        known, *cameras = self._lay_out_upload(groups)
-        known |= self._encode_views(stages, cameras, len(spec.cameras) if pads_cameras(stages) else len(cameras))
-        self._add_stages(stages, "encode", known)
-        for _ in range(spec.solver.steps):
-            results = self._add_stages(stages, "step", dict(known))
-            for name, following in (("noisy_actions", "next_actions"), ("step", "next_step")):
-                self._add_copy(known[name].address, results[following])
+    def lay_out(
+        self,
+        plan: ExecutionPlan,
+        stages: Sequence[LoadedStage[Engine]],
+        groups: Sequence[Tensors],
+        view_slots: Callable[[MapViews, int], int],
+    ) -> None:
+        """`groups` are the shared tensors, then each view's. A loop's update is the last of its role's stages."""
+        known, *views = self._lay_out_upload(groups)
+        for part in plan.parts:
+            if isinstance(part, MapViews):
+                known |= self._map_views(stages, part.role, views, view_slots(part, len(views)))
+            elif isinstance(part, Loop):
+                for _ in range(part.passes):
+                    results = self._add_stages(stages, part.role, dict(known))
+                    for name, following in part.carried.items():
+                        self._add_copy(known[name].address, results[following])
+            else:
+                self._add_stages(stages, part.role, known)
         self._known = known
-        self._actions = pinned_like(self._device, known["noisy_actions"], self._owned)
-        self._work.append(partial(self._device.download, self._actions, known["noisy_actions"].address))
+        self._downloads = {name: pinned_like(self._device, known[name], self._owned) for name in plan.results}
+        for name, pinned in self._downloads.items():
+            self._work.append(partial(self._device.download, pinned, known[name].address))
 
     def capture(self) -> None:
         """Call it after a run, which has TensorRT do the set-up that a graph must not record."""
         self._graph = CudaGraph(self._device.stream_handle, self._enqueue)
         self._owned.callback(self._graph.close)
 
-    def run(self, groups: Sequence[Tensors]) -> Floats:
+    def run(self, groups: Sequence[Tensors]) -> Tensors:
         for views, tensors in zip(self._staged, groups, strict=True):
             for name, view in views.items():
                 view[...] = tensors[name]
@@ -58,9 +68,9 @@ class Program:
         else:
             self._graph.launch()
         self._device.wait()
-        return np.array(self._actions[0])
+        return {name: np.array(pinned) for name, pinned in self._downloads.items()}
 
-    def fetch(self, *names: str) -> Tensors:
+    def fetch(self, names: Collection[str]) -> Tensors:
         """Those of the last run's tensors that exist."""
         tensors = {}
         for name in self._known.keys() & names:
@@ -93,13 +103,13 @@ class Program:
                 offset += _aligned(tensor.nbytes)
         return slots
 
-    def _encode_views(
-        self, stages: Sequence[tuple[Stage, Engine]], cameras: Sequence[dict[str, Slot]], slots: int
+    def _map_views(
+        self, stages: Sequence[LoadedStage[Engine]], role: Role, views: Sequence[dict[str, Slot]], slots: int
     ) -> dict[str, Slot]:
-        """The cameras take turns in the same buffers, and each one's result is copied to its place."""
+        """The views take turns in the same buffers, and each one's result is copied to its place."""
         joined: dict[str, Slot] = {}
-        for index, known in enumerate(cameras):
-            for name, result in self._add_stages(stages, "camera", known).items():
+        for index, known in enumerate(views):
+            for name, result in self._add_stages(stages, role, known).items():
                 if name not in joined:
                     joined[name] = allocate(
                         self._device, (slots * result.shape[0], *result.shape[1:]), result.dtype, self._owned
@@ -107,12 +117,11 @@ class Program:
                 self._add_copy(joined[name].address + index * result.size_bytes, result)
         return joined
 
-    def _add_stages(
-        self, stages: Sequence[tuple[Stage, Engine]], role: Role, known: dict[str, Slot]
-    ) -> dict[str, Slot]:
+    def _add_stages(self, stages: Sequence[LoadedStage[Engine]], role: Role, known: dict[str, Slot]) -> dict[str, Slot]:
         """Adds their outputs to `known`, and returns those of the last."""
         outputs: dict[str, Slot] = {}
-        for index, (stage, engine) in enumerate(stages):
+        for index, loaded in enumerate(stages):
+            stage, engine = loaded.stage, loaded.graph
             if stage.role == role:
                 inputs = {name: known[stage.namespace + name] for name in engine.inputs}
                 key = (index, *inputs.values())

@@ -36,6 +36,8 @@ class Fusion:
 
 
 class PlanBackend(GpuBackend):
+    """A backend that builds a TensorRT plan for each stage, and caches it."""
+
     captures_requests = True
 
     def __init__(self, gpu: Gpu, cuda_graphs: bool, library: Library, plans: PlanStore, driver_fix: str) -> None:

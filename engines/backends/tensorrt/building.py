@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
+from taktd.engines.backends.cuda.executor import MAX_FRAME_PIXELS
 from taktd.engines.backends.cuda.memory import available_bytes
-from taktd.engines.backends.cuda.runner import MAX_FRAME_PIXELS
 from taktd.engines.backends.tensorrt import plan_cache
 from taktd.engines.backends.tensorrt.library import Library
 from taktd.engines.backends.tensorrt.monitor import monitored

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from taktd.engines.bundle.checksum import record_file
 from taktd.engines.bundle.scratch import scratch_folder
+from taktd.engines.bundle.store import record_file
 
 _log = logging.getLogger("taktd")
 

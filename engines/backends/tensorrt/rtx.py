@@ -9,7 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from taktd.engines.backends.cuda.driver import Gpu
+from taktd.engines.backends.base import Backend, BackendOptions
+from taktd.engines.backends.cuda.driver import Gpu, probe_gpu
 from taktd.engines.backends.tensorrt.backend import PlanBackend, PlanRefusedError
 from taktd.engines.backends.tensorrt.building import PlanStore
 from taktd.engines.backends.tensorrt.library import Library, library_of
@@ -29,6 +30,10 @@ class RtxBackend(PlanBackend):
     def __init__(self, gpu: Gpu, cuda_graphs: bool = True, *, must_keep_plans: bool = False) -> None:
         library = rtx_for(gpu)
         super().__init__(gpu, cuda_graphs, library, RtxPlans(library, gpu, must_keep_plans), _DRIVER_FIX)
+
+    @classmethod
+    def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
+        return cls(probe_gpu(gpu_index), options.cuda_graphs, must_keep_plans=options.must_keep_plans)
 
     def _new_engine(self, name: str, plan: memoryview, entry: Path | None, stream_handle: int) -> RtxEngine:
         assert entry is not None

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
+from taktd.engines.backends.base import Backend, BackendOptions
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, probe_gpu
 from taktd.engines.backends.tensorrt import plan_cache
 from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.backends.tensorrt.building import PlanStore
@@ -32,7 +33,10 @@ _REBUILD = (
 
 
 class TensorRtBackend(PlanBackend):
+    """The backend for TensorRT proper, which also runs plans that others have built."""
+
     name = "tensorrt"
+    plan_target: PlanTarget
 
     def __init__(self, gpu: Gpu, cuda_graphs: bool = True, *, must_keep_plans: bool = False) -> None:
         trt = _imported()
@@ -50,18 +54,22 @@ class TensorRtBackend(PlanBackend):
         super().__init__(gpu, cuda_graphs, library, _TimedPlans(library, gpu, must_keep_plans), driver_fix)
         if not trt.init_libnvinfer_plugins(library.logger, ""):
             _log.warning("TensorRT's own plugins did not load: %s", library.take_errors())
-        self.target = PlanTarget(
+        self.plan_target = PlanTarget(
             gpu=gpu.name, architecture=gpu.architecture, machine=platform.machine(), tensorrt=trt.__version__
         )
+
+    @classmethod
+    def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
+        return cls(probe_gpu(gpu_index), options.cuda_graphs, must_keep_plans=options.must_keep_plans)
 
     def variant_of(self, bundle: Bundle) -> Variant:
         variant = super().variant_of(bundle)
         if variant.precision == "nvfp4" and self._version < FIRST_WITH_FP4:
             raise FormatError(f"{bundle.folder} is nvfp4, which needs TensorRT 10.8 or later, not {self.library}.")
-        if variant.built_for and _compatibility(variant.built_for) != _compatibility(self.target):
+        if variant.built_for and _compatibility(variant.built_for) != _compatibility(self.plan_target):
             raise FormatError(
                 f"{bundle.folder} holds a plan for {_described(variant.built_for)}, and this is "
-                f"{_described(self.target)}. {_REBUILD}: taktd build {shlex.quote(str(bundle.folder))}"
+                f"{_described(self.plan_target)}. {_REBUILD}: taktd build {shlex.quote(str(bundle.folder))}"
             )
         return variant
 
@@ -72,7 +80,7 @@ class TensorRtBackend(PlanBackend):
         except CudaCallError as cause:
             if cause.is_out_of_memory:
                 raise
-            raise FormatError(f"{path} does not load on {_described(self.target)}. {cause} {_REBUILD}.") from cause
+            raise FormatError(f"{path} does not load on {_described(self.plan_target)}. {cause} {_REBUILD}.") from cause
 
     def _open_stage(self, name: str, path: Path, entry: Path | None, progress: Progress) -> TensorRtEngine:
         return super()._open_stage(name, path, entry, progress) if entry else self.open_plan(path)

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from taktd.engines.backends.registry import variant_for
 from taktd.engines.bundle.manifest import Precision, Stage, Variant
 from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.bundle.store import Bundle
@@ -17,7 +18,7 @@ from taktd.engines.convert.kernels import written_operations
 from taktd.engines.errors import FormatError
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.inference import infer_types, nodes_reading
-from taktd.engines.graph.integrator import integrator_graph
+from taktd.engines.kinds.registry import kind_of
 from taktd.engines.progress import Progress, quiet
 
 _BY_AGE: tuple[Architecture, ...] = ("sm86", "sm89", "sm120")
@@ -26,6 +27,8 @@ _FIRST_WITH: dict[Precision, Architecture] = {"fp8": "sm89", "nvfp4": "sm120"}
 
 @dataclass(frozen=True)
 class Cost:
+    """The kernels, memory traffic and arithmetic of compiled work."""
+
     kernels: int
     traffic_bytes: int
     attentions: int
@@ -43,6 +46,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class CompiledStage:
+    """One stage's cost, and how often a request pays it."""
+
     name: str
     runs: int
     """In a request with every camera."""
@@ -52,6 +57,8 @@ class CompiledStage:
 
 @dataclass(frozen=True)
 class CompileReport:
+    """The cost of each of a bundle's stages on one GPU architecture."""
+
     precision: Precision
     architecture: Architecture
     compiler: str
@@ -82,21 +89,21 @@ def compile_bundle(
     bundle: Bundle, compiler: Compiler, architecture: Architecture | None = None, progress: Progress = quiet
 ) -> CompileReport:
     """By default for the oldest GPU that has the bundle's precision."""
-    variant, policy = bundle.variant_for("tensorrt-rtx"), bundle.manifest.policy
+    variant, plan = variant_for(bundle, "tensorrt-rtx"), kind_of(bundle).plan
     architecture = architecture or oldest_architecture(variant.precision)
     _check_compilable(bundle.folder, variant, architecture)
-    runs = {"camera": len(policy.cameras), "step": policy.solver.steps} if policy else {}
 
     def compiled(stage: Stage, folder: Path) -> CompiledStage:
         progress(f"Compiling the {stage.name} stage for {architecture}")
         path = folder / stage.file
-        return CompiledStage(stage.name, runs.get(stage.role, 1), cost_of(path, compiler.kernels(path, architecture)))
+        runs = plan.runs(stage.role, every_view=True)
+        return CompiledStage(stage.name, runs, cost_of(path, compiler.kernels(path, architecture)))
 
     stages = [compiled(stage, bundle.folder) for stage in variant.stages]
-    if policy:
-        with scratch_folder() as scratch:
-            integrator_graph(policy).save(Path(scratch, "integrator.onnx"))
-            stages.append(compiled(Stage(name="integrator", role="step", file="integrator.onnx"), scratch))
+    with scratch_folder() as scratch:
+        for update in plan.updates:
+            update.write_graph(scratch)
+            stages.append(compiled(update.stage, scratch))
     return CompileReport(variant.precision, architecture, f"TensorRT-RTX {compiler.version()}", stages)
 
 

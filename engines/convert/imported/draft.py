@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from taktd.engines.arrays import Shape
-from taktd.engines.convert.imported.description import FORMAT_VERSION, UNKNOWN
+from taktd.engines.convert.imported.manifest import FORMAT_VERSION, UNKNOWN
 from taktd.engines.convert.imported.model_file import ModelFile, read_model_file
 from taktd.engines.errors import CheckpointError
 

@@ -1,10 +1,15 @@
 """Finds the layers of a user's float32 graph that can be quantized, and spells them as taktd's own graphs do."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass, LiftConstantsToInitializersPass
 
+from taktd.engines.bundle.manifest import Stage
+from taktd.engines.convert.stages import users_stages
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import PORTABLE_OPSET, Graph, constant_array, is_constant
@@ -14,7 +19,17 @@ from taktd.engines.graph.inference import infer_types
 _MIN_INPUTS = 16
 
 
-def mark_quantizable(graph: Graph) -> Graph:
+def marked_stages(stages: Sequence[Stage], folder: Path) -> list[Stage]:
+    """An imported model's stages, with a marked copy in place of each of the user's graphs."""
+    marked = {
+        stage: stage.model_copy(update={"file": f"fp32/{stage.name}.marked.onnx"}) for stage in users_stages(stages)
+    }
+    for stage, copy in marked.items():
+        _mark_quantizable(Graph.load(folder / stage.file)).save(folder / copy.file)
+    return [marked.get(stage, stage) for stage in stages]
+
+
+def _mark_quantizable(graph: Graph) -> Graph:
     if graph.ir.opset_imports[""] < PORTABLE_OPSET:
         graph = _upgraded(graph)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(graph.model)
@@ -31,8 +46,8 @@ def mark_quantizable(graph: Graph) -> Graph:
     for output in list(graph.ir.outputs):  # What comes out stays in float32 behind this.
         graph.ir.outputs.remove(output)
         name, output.name = str(output.name), f"narrow:{output.name}"
-        assert output.shape is not None
-        graph.output(name, output, output.shape.numpy())
+        assert output.shape is not None and output.dtype is not None
+        graph.output(name, output, output.shape.numpy(), output.dtype)
     return graph
 
 

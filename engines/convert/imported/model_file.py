@@ -11,9 +11,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
 
 from taktd.engines.arrays import Shape
-from taktd.engines.backends import select_backend
-from taktd.engines.bundle.manifest import EMULATION, Precision
+from taktd.engines.backends.base import Backend, select_backend
+from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
+from taktd.engines.bundle.manifest import EMULATION, Precision, Stage
 from taktd.engines.convert.options import CUDA_PRECISIONS
+from taktd.engines.convert.stages import users_stages
 from taktd.engines.errors import BackendError, CheckpointError
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.graph.inference import infer_types
@@ -37,6 +39,8 @@ _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A user's ONNX file or TensorRT plan, with the shapes and types that it declares."""
+
     path: Path
     inputs: Mapping[str, Shape]
     outputs: Mapping[str, Shape]
@@ -100,9 +104,20 @@ def refuse_own_noise(graph: Graph, path: Path) -> None:
             )
 
 
-def backends_for(graphs: Sequence[Graph], precision: Precision, name: object) -> tuple[list[str], list[str]]:
-    """The backends that can run a user's graphs, and notes."""
-    found = [problem for graph in graphs for problem in violations(graph, NEWEST)]
+def backend_to_run(stages: Sequence[Stage], folder: Path, precision: Precision) -> Backend:
+    """What runs graphs as they came, on this machine."""
+    if plans := [folder / stage.file for stage in stages if stage.is_plan]:
+        return tensorrt_for(plans[0])
+    return CpuBackend() if precision == "fp32" else EmulatingBackend()
+
+
+def backends_for(stages: Sequence[Stage], folder: Path, precision: Precision, name: str) -> tuple[list[str], list[str]]:
+    """The backends that can run a user's graphs as they came, and notes."""
+    if any(stage.is_plan for stage in stages):
+        return ["tensorrt"], []
+    found = [
+        problem for stage in users_stages(stages) for problem in violations(Graph.load(folder / stage.file), NEWEST)
+    ]
     if found and precision not in CUDA_PRECISIONS:
         raise CheckpointError(
             f"TensorRT would refuse {name}: {'; '.join(found[:3])}. "

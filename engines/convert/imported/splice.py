@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.arrays import Shape
-from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
 from taktd.engines.convert.imported.model_file import is_plan, load_onnx, read_model_file, refuse_own_noise
 from taktd.engines.errors import BundleError, CheckpointError, InferenceError, listing
 from taktd.engines.graph.builder import Graph, Value
@@ -18,7 +17,10 @@ _MAX_VALUES = 2**26
 
 
 class Splice:
-    """`fix` every input's shape, and `try_out` the graph. Then `feed` each input, and `take` the outputs."""
+    """A user's graph that is being joined to taktd's tensors.
+
+    `fix` every input's shape, and `try_out` the graph. Then `feed` each input, and `take` the outputs.
+    """
 
     def __init__(self, path: Path) -> None:
         if is_plan(path):
@@ -63,7 +65,7 @@ class Splice:
         self.graph.save(path := scratch / "trial.onnx")
         zeros = {name: np.zeros(self.shape_of(name), self.file.dtypes[name]) for name in self._inputs}
         try:
-            results = (CpuBackend() if self.file.precision == "fp32" else EmulatingBackend()).load(path).run(zeros)
+            results = (CpuBackend() if self.file.precision == "fp32" else EmulatingBackend()).session(path).run(zeros)
         except (BundleError, InferenceError) as cause:
             problem = str(cause).replace(str(path), self.name).replace(path.name, self.name)
             raise CheckpointError(f"{self.name} does not run with these shapes: {problem}") from cause
@@ -84,6 +86,10 @@ class Splice:
         value = self._outputs[name]
         value.shape = ir.Shape(self.output_shapes[name])
         return value if dtype == np.float32 else self.graph.op("Cast", value, to=ir.DataType.FLOAT)
+
+    def spliced(self, portable: bool) -> Graph:
+        """The finished graph, which is the same for every device."""
+        return self.graph
 
     def _reopen(self) -> None:
         """Its names may be those of taktd's own tensors."""

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import PolicySpec
 
 
 def resize_graph(size: ImageSize, portable: bool = False, *, centred: bool = False) -> Graph:

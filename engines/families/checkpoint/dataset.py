@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveFloat
 from taktd.engines.documents import parse, read_json
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.kinds.policy.spec import ActionSpace, ImageSize
+from taktd.engines.kinds.inputs import ActionSpace, ImageSize
 
 _INFO = "meta/info.json"
 _SPACE_BY_SUFFIX: dict[str, ActionSpace] = {".pos": "absolute", ".vel": "velocity"}

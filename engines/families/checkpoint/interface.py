@@ -16,17 +16,8 @@ from taktd.engines.families.checkpoint.dataset import (
 from taktd.engines.families.checkpoint.processors import Processors
 from taktd.engines.families.checkpoint.source import Source
 from taktd.engines.families.checkpoint.statistics import Normalizer
-from taktd.engines.kinds.policy.spec import (
-    Action,
-    ActionSpace,
-    Camera,
-    Images,
-    ImageSize,
-    PolicySpec,
-    Scaling,
-    Solver,
-    State,
-)
+from taktd.engines.kinds.inputs import ActionSpace, ImageSize
+from taktd.engines.kinds.policy.spec import Action, Camera, Images, PolicySpec, Scaling, Solver, State
 
 EMPTY_CAMERA_PREFIX = f"{IMAGE_PREFIX}empty_camera_"
 

@@ -10,7 +10,8 @@ from taktd.engines.arrays import Array
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.checkpoint.config import NormalizationMode
 from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.kinds.policy.spec import Scaling, Statistics
+from taktd.engines.kinds.inputs import Statistics
+from taktd.engines.kinds.policy.spec import Scaling
 
 Table = dict[str, dict[str, Array]]
 """Feature name, then statistic name."""

@@ -20,7 +20,8 @@ from taktd.engines.families.diffusion.schedule import next_sample
 from taktd.engines.families.diffusion.unet import UNet
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec, Solver
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import PolicySpec, Solver
 
 
 def read(source: Source, hints: Hints) -> Recipe:

@@ -15,7 +15,8 @@ from taktd.engines.families.checkpoint.weights import read_weights
 from taktd.engines.families.pi.config import PiConfig
 from taktd.engines.families.pi.graphs import PiModel
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
-from taktd.engines.kinds.policy.spec import Images, ImageSize, PolicySpec, Solver
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import Images, PolicySpec, Solver
 
 
 def read(source: Source, hints: Hints) -> Recipe:

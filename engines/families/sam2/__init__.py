@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from taktd.engines.bundle.background_spec import Picture, Prompting, SegmentationSpec
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.checkpoint.interface import Hints
@@ -12,7 +11,8 @@ from taktd.engines.families.recipe import Recipe, StageRecipe
 from taktd.engines.families.sam2.config import Config, Preprocessor
 from taktd.engines.families.sam2.decoder import MAX_POINTS, prompt_graph
 from taktd.engines.families.sam2.hiera import image_stages
-from taktd.engines.kinds.policy.spec import ImageSize
+from taktd.engines.kinds.inputs import ImageSize, Picture
+from taktd.engines.kinds.segmentation.spec import Prompting, SegmentationSpec
 
 _UNUSED = (
     # The video tracker.

@@ -11,7 +11,7 @@ from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.sam2.config import Config, MaskDecoder
 from taktd.engines.families.sam2.hiera import nested_order
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.kinds.segmentation.promptable import END, SPARE_SLOTS, UNUSED
+from taktd.engines.kinds.segmentation.model import END, SPARE_SLOTS, UNUSED
 
 MAX_POINTS = 16
 _SLOTS = MAX_POINTS + SPARE_SLOTS

@@ -25,7 +25,8 @@ from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vi
 from taktd.engines.families.smolvla import graphs
 from taktd.engines.families.smolvla.architecture import Architecture
 from taktd.engines.families.smolvla.config import BackboneConfig, SmolVLAConfig
-from taktd.engines.kinds.policy.spec import ALOHA_JOINT_COUNT, Images, ImageSize, PolicySpec, Solver
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import ALOHA_JOINT_COUNT, Images, PolicySpec, Solver
 
 _IMAGE_MARKERS = ("<fake_token_around_image>", "<global-img>")
 

@@ -5,7 +5,6 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, model_validator
 
-from taktd.engines.bundle.background_spec import Latent, WorldCamera, WorldSpec
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.checkpoint.config import NoEffect, Strict
@@ -14,7 +13,8 @@ from taktd.engines.families.checkpoint.source import Source
 from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.recipe import Recipe, latent_space_of
 from taktd.engines.families.wan_vae.chain import Chain
-from taktd.engines.kinds.policy.spec import ImageSize
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.world.spec import Latent, WorldCamera, WorldSpec
 
 _INPUT = "video"
 _DEFAULT_SIZE = (256, 256)

@@ -15,7 +15,7 @@ from taktd.engines.families.blocks.image import normalized_frame
 from taktd.engines.families.checkpoint.tensors import Tensors
 from taktd.engines.families.recipe import StageRecipe
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.kinds.policy.wiring import HISTORY, NEXT
+from taktd.engines.kinds.world.model import HISTORY, NEXT
 
 _Shape = tuple[int, int, int]
 _Body = Callable[["_Layers", Value], Value | Sequence[Value]]

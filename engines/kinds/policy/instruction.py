@@ -17,6 +17,8 @@ _STATE_BINS = np.linspace(-1, 1, 257)[:-1]
 
 
 class InstructionEncoder:
+    """A policy's tokenizer, with its template and its limit on length."""
+
     def __init__(self, spec: Instruction | None, folder: Path) -> None:
         self._spec = spec
         if spec is None:

@@ -1,23 +1,21 @@
 """The one place where an observation is checked against what the model expects."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from taktd.engines.arrays import Array, Floats, Frame
 from taktd.engines.errors import InputError, listing
-from taktd.engines.kinds.policy.frames import as_frame, fitted_size
-from taktd.engines.kinds.policy.spec import Camera, PolicySpec
-
-RawObservation = Mapping[str, Array | str]
+from taktd.engines.kinds.inputs import RawObservation, as_array, as_frame, check_numbers
+from taktd.engines.kinds.policy.spec import Camera, Images, PolicySpec
 
 _ASPECT_TOLERANCE = 0.02
-_MAX_INDICES_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class View:
+    """One camera's frame, and the size that it will be fitted to."""
+
     camera: Camera
     frame: Frame
     """If the fit is `as_trained`, the ticks are on a first axis."""
@@ -25,7 +23,9 @@ class View:
 
 
 @dataclass(frozen=True)
-class Observation:
+class CheckedObservation:
+    """An observation that has been checked against a policy's spec."""
+
     views: list[View]
     """In the model's camera order, whatever order they came in."""
     state: Floats
@@ -34,7 +34,7 @@ class Observation:
     warnings: list[str]
 
 
-def check_observation(raw: RawObservation, spec: PolicySpec) -> Observation:
+def check_observation(raw: RawObservation, spec: PolicySpec) -> CheckedObservation:
     sent_as = _match_names(raw, spec)
     known = {*_always_read(spec), *(camera.name for camera in spec.cameras)}
     unread = [sent for name, sent in sent_as.items() if name not in known]
@@ -45,32 +45,37 @@ def check_observation(raw: RawObservation, spec: PolicySpec) -> Observation:
         if (sent := sent_as.get(camera.name)) is not None and spec.images.fit == "as_trained":
             views.append(_view_as_trained(sent, raw[sent], camera, spec.history))
         elif sent is not None:
-            frame = as_frame(sent, _array(sent, raw[sent]))
+            frame = as_frame(sent, as_array(sent, raw[sent]))
             views.append(View(camera, frame, fitted_size(sent, frame, spec.images)))
             warnings += _aspect_warnings(sent, frame, camera)
 
     instruction = _text(spec.instruction.name, raw[sent_as[spec.instruction.name]]) if spec.instruction else ""
     sent = sent_as[spec.state.name]
     ticks = [check_numbers(sent, tick, (spec.state.size,)) for tick in _ticks(sent, raw[sent], 1, spec.history)]
-    return Observation(views, np.stack(ticks) if spec.history else ticks[0], instruction, warnings)
+    return CheckedObservation(views, np.stack(ticks) if spec.history else ticks[0], instruction, warnings)
 
 
-def check_numbers(name: str, value: Array | str, shape: tuple[int, ...]) -> Floats:
-    array = _array(name, value)
-    if array.shape != shape or array.dtype.kind not in "fiu":
-        raise InputError(f"{name!r}: expected numbers of shape {shape}, got {array.dtype} of shape {array.shape}")
-    with np.errstate(over="ignore"):
-        numbers = array.astype(np.float32)
-    if not np.isfinite(numbers).all():
-        places = np.flatnonzero(~np.isfinite(numbers))[:_MAX_INDICES_SHOWN]
-        found = ", ".join(f"{array.flat[place]} at index {place}".replace("nan", "NaN") for place in places)
-        raise InputError(f"{name!r}: expected finite float32 numbers, got {found}")
-    return numbers
+def fitted_size(name: str, frame: Frame, images: Images) -> tuple[int, int]:
+    """The height and width at which the frame just fits into the encoder's input."""
+    height, width = frame.shape[:2]
+    target = images.size
+    if images.fit == "exact" and (height, width) != (target.height, target.width):
+        raise InputError(f"{name!r}: expected a frame of {target.height}x{target.width}, got {height}x{width}")
+    if images.fit == "as_trained":
+        return height, width
+    if images.fit in ("stretch", "exact"):
+        return target.height, target.width
+    # LeRobot's arithmetic, rounding included: it sometimes comes out one pixel short.
+    ratio = max(width / target.width, height / target.height)
+    fitted = int(height / ratio), int(width / ratio)
+    if 0 in fitted:
+        raise InputError(f"{name!r}: a frame of shape {frame.shape} is too narrow for {target.height}x{target.width}")
+    return fitted
 
 
 def _ticks(name: str, value: Array | str, axes: int, history: int | None) -> list[Array]:
     """`axes` are those of one tick. One observation is never repeated here: mid-episode that would be a wrong past."""
-    array = _array(name, value)
+    array = as_array(name, value)
     if history is None or (history == 1 and array.ndim == axes):
         return [array]
     if array.ndim != axes + 1 or len(array) != history:
@@ -117,12 +122,6 @@ def _always_read(spec: PolicySpec) -> list[str]:
 def _text(name: str, value: Array | str) -> str | Array:
     if not isinstance(value, str) and not (value.dtype == np.int32 and value.ndim == 1):
         raise InputError(f"{name!r}: expected text, got {value.dtype} {value.shape}")
-    return value
-
-
-def _array(name: str, value: Array | str) -> Array:
-    if isinstance(value, str):
-        raise InputError(f"{name!r}: expected an array, got text")
     return value
 
 

@@ -4,19 +4,17 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from taktd.engines.bundle.schema import RelativePath, Section
+from taktd.engines.bundle.schema import RelativePath, Section, Spec
+from taktd.engines.kinds.inputs import ActionSpace, ImageSize, Statistics
 
-ActionSpace = Literal["absolute", "relative", "velocity"]
 NoiseLaw = Literal["normal", "uniform", "none"]
 Fit = Literal["pad_top_left", "pad_centre", "stretch", "exact"]
-Statistics = dict[str, list[float]]
-"""Per-joint figures of the training data, by LeRobot's names: mean, std, min, max, q01 and so on."""
 
 ALOHA_JOINT_COUNT = 14
 
 
 class Scaling(Section):
-    """robot value = model value × scale + offset, per joint or colour channel."""
+    """A normalisation, per joint or colour channel: robot value = model value × scale + offset."""
 
     mode: str
     offset: list[float]
@@ -27,12 +25,9 @@ class Scaling(Section):
         return cls(mode="IDENTITY", offset=[0.0] * size, scale=[1.0] * size)
 
 
-class ImageSize(Section):
-    height: PositiveInt
-    width: PositiveInt
-
-
 class Camera(Section):
+    """A camera that a policy reads."""
+
     name: str
     required: bool
     trained_size: ImageSize | None
@@ -55,6 +50,8 @@ class Images(Section):
 
 
 class Joints(Section):
+    """A vector of joint values, with its normalisation."""
+
     size: PositiveInt
     names: list[str] | None
     scaling: Scaling
@@ -69,10 +66,14 @@ class Joints(Section):
 
 
 class State(Joints):
+    """The joints that a policy reads."""
+
     name: str
 
 
 class Action(Joints):
+    """The joints that a policy commands, and the shape and meaning of its chunks."""
+
     rows: PositiveInt
     execute_rows: PositiveInt
     fps: PositiveFloat | None
@@ -84,6 +85,8 @@ class Action(Joints):
 
 
 class Instruction(Section):
+    """The text that a policy reads, and how it becomes tokens."""
+
     name: str
     tokenizer: RelativePath
     max_tokens: PositiveInt
@@ -93,7 +96,7 @@ class Instruction(Section):
 
 
 class Solver(Section):
-    """x ← x + step_size × velocity, starting from noise of shape (rows, width)."""
+    """The integration x ← x + step_size × velocity, which starts from noise of shape (rows, width)."""
 
     method: Literal["flow", "ddim", "ddpm"] = "flow"
     """For diffusion, the velocity is the way to the scheduler's next sample."""
@@ -117,7 +120,11 @@ class NeededEncoder(Section):
     latent_shape: list[PositiveInt]
 
 
-class PolicySpec(Section):
+class PolicySpec(Spec):
+    """A policy's inputs, its actions, and the solver that leads from the one to the other."""
+
+    kind = "policy"
+
     cameras: list[Camera] = Field(min_length=1)
     images: Images
     state: State
@@ -158,10 +165,9 @@ class PolicySpec(Section):
     def max_tokens(self) -> int:
         return self.instruction.max_tokens if self.instruction else 0
 
-    def runs_per_request(self, role: str) -> int:
-        """Of a stage, when only the required cameras are sent."""
-        cameras = max(sum(camera.required for camera in self.cameras), 1)
-        return {"camera": cameras, "step": self.solver.steps}.get(role, 1)
+    @property
+    def files(self) -> list[str]:
+        return [self.instruction.tokenizer] if self.instruction else []
 
     def robot_name(self, model_name: str) -> str:
         """The name under which a robot sends the input that the model calls `model_name`."""

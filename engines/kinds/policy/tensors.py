@@ -1,25 +1,13 @@
 """The tensors that a request gives its stages. docs/bundles.md lists them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
-from taktd.engines.arrays import Array, Floats, Shape
-from taktd.engines.kinds.policy.guidance import Guidance
+from taktd.engines.arrays import Array, Floats, Shape, Tensors
+from taktd.engines.kinds.images import bilinear_sources
 from taktd.engines.kinds.policy.observation import View
 from taktd.engines.kinds.policy.spec import Images, PolicySpec
-
-Tensors = dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Inputs:
-    cameras: list[Tensors]
-    shared: Tensors
-    noise: Floats
-    guidance: Guidance | None
 
 
 def camera_shapes(spec: PolicySpec) -> dict[str, Shape]:
@@ -93,19 +81,3 @@ def real_latents(tensors: Tensors) -> Floats | None:
     """Without the slots that the request left unused."""
     latents, present = tensors.get("latents"), tensors.get("present")
     return latents if latents is None or present is None else latents[:, present > 0]
-
-
-@lru_cache(maxsize=64)
-def bilinear_sources(length: int, fitted: int, padded: int, stride: int, centred: bool = False) -> tuple[Array, Floats]:
-    """Along one axis: the two source pixels of each resized one, and their weights. In float32, as PyTorch has it."""
-    half = np.float32(0.5)
-    centres = np.maximum(
-        np.float32(length) / np.float32(fitted) * (np.arange(fitted, dtype=np.float32) + half) - half, 0
-    )
-    first = np.minimum(centres.astype(np.int32), length - 1)
-    beyond = np.clip(centres - first, 0, 1).astype(np.float32)
-    places, weights = np.zeros((2, padded), np.int32), np.zeros((2, padded), np.float32)
-    inside = slice(start := (padded - fitted) // (1 + centred), start + fitted)
-    places[:, inside] = stride * np.stack([first, np.minimum(first + 1, length - 1)])
-    weights[:, inside] = 1 - beyond, beyond
-    return places, weights

@@ -14,6 +14,7 @@ MAX_OUTLIERS = 32
 _SIGMAS_EACH_SIDE = 2
 _STILL_OF_CENTRE, _STILL_OF_OTHERS = 0.01, 0.005
 _ROUNDING = 1e-6
+_MAX_NAMED = 16
 _BANDS = (1000, 100, 10, FAR_WIDTHS)
 _OWN_UNITS = ("grip", "finger", "claw", "jaw")
 
@@ -126,3 +127,29 @@ def _barely_moved(low: Array, high: Array, names: list[str]) -> Array:
 def _typical(widths: Array, otherwise: float) -> float:
     known = widths[np.isfinite(widths)]
     return float(np.median(known)) if known.size else otherwise
+
+
+def still_joint_warnings(spec: PolicySpec) -> list[str]:
+    """What a conversion says about joints that barely moved in training."""
+    warnings = []
+    if still := TrainingRange.of_state(spec).still_joints():
+        effect = (
+            "The policy has seen no other reading"
+            if spec.state.scaling.mode == "IDENTITY"
+            else "Normalising magnifies any other reading enormously"
+        )
+        warnings.append(
+            f"the state barely moved in training at {_named(still)}. {effect}, which can spoil every joint's actions. "
+            "Start the robot with the same readings there, or train on data in which they vary."
+        )
+    if still := TrainingRange(spec.action).still_joints():
+        warnings.append(
+            f"the action barely moved in training at {_named(still)}. "
+            "The policy will command about the same there, whatever it sees."
+        )
+    return warnings
+
+
+def _named(joints: list[JointRange]) -> str:
+    named = ", ".join(f"{joint.joint!r} ({joint.extent})" for joint in joints[:_MAX_NAMED])
+    return f"{named} and {len(joints) - _MAX_NAMED} more" if len(joints) > _MAX_NAMED else named

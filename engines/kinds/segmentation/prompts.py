@@ -1,23 +1,53 @@
 """Points and boxes that say which object is meant, in the frame's own pixels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from taktd.engines.arrays import Array
+from taktd.engines.documents import parse
 from taktd.engines.errors import PromptError
+from taktd.engines.kinds.inputs import RawObservation
 
 MAX_PROMPTS = 64
+MAX_LABEL_CHARS = 128
+_MAX_POINTS_READ = 256
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """The points and the box that pick out one object."""
+
     points: Sequence[Point] = ()
     background: Sequence[Point] = ()
     box: tuple[float, float, float, float] | None = None
     label: str | None = None
+
+
+_Points = Annotated[list[Annotated[list[float], Field(min_length=2, max_length=2)]], Field(max_length=_MAX_POINTS_READ)]
+
+
+class _Entry(BaseModel, extra="forbid", strict=True):
+    points: _Points | None = None
+    background: _Points | None = None
+    box: Annotated[list[float], Field(min_length=4, max_length=4)] | None = None
+    label: Annotated[str, Field(max_length=MAX_LABEL_CHARS)] | None = None
+
+
+class _Entries(BaseModel, strict=True):
+    prompts: Annotated[list[_Entry], Field(max_length=MAX_PROMPTS)] | None
+
+
+def read_prompts(entries: object) -> list[Prompt]:
+    """The prompts in a message. The model checks them against the frame."""
+    where = "expected points as (x, y) and a box as (left, top, right, bottom)"
+    fields: list[Any] = parse(_Entries, {"prompts": entries}, where, PromptError).prompts or []
+    return [
+        Prompt(each.points or (), each.background or (), each.box and tuple(each.box), each.label) for each in fields
+    ]
 
 
 def check_prompts(prompts: Sequence[Prompt], height: int, width: int, max_points: int) -> None:
@@ -28,9 +58,12 @@ def check_prompts(prompts: Sequence[Prompt], height: int, width: int, max_points
             raise PromptError(f"prompt {index}: {problem}")
 
 
-def prompts_of_case(inputs: Mapping[str, Array]) -> list[Prompt]:
+def prompts_of_case(inputs: RawObservation) -> list[Prompt]:
     """One prompt for each row of `points` (x, y), and one for each row of `boxes`."""
-    points, boxes = inputs.get("points", np.empty((0, 2))), inputs.get("boxes", np.empty((0, 4)))
+    points, boxes = (
+        np.asarray(inputs.get("points", np.empty((0, 2)))),
+        np.asarray(inputs.get("boxes", np.empty((0, 4)))),
+    )
     for name, rows, width in (("points", points, 2), ("boxes", boxes, 4)):
         if rows.shape[1:] != (width,) or rows.dtype.kind not in "fiu":
             raise PromptError(f"{name!r}: expected numbers of shape (n, {width}), got {rows.dtype} {rows.shape}")

@@ -4,13 +4,11 @@ import math
 
 import numpy as np
 
-from taktd.engines.arrays import Array, Floats
-from taktd.engines.background.network import Tensors
-from taktd.engines.background.pictures import fitted
-from taktd.engines.bundle.background_spec import Dynamics, WorldCamera, WorldSpec
+from taktd.engines.arrays import Array, Floats, Tensors
 from taktd.engines.errors import ActionsError, InputError, LatentError, TooLargeError, listing
-from taktd.engines.kinds.policy.frames import as_frame
-from taktd.engines.kinds.policy.observation import RawObservation, check_numbers
+from taktd.engines.kinds.images import fitted
+from taktd.engines.kinds.inputs import RawObservation, as_frame, check_numbers
+from taktd.engines.kinds.world.spec import Dynamics, WorldCamera, WorldSpec
 
 MAX_HORIZON, MAX_SEQUENCES, MAX_CLIP_FRAMES = 256, 1024, 257
 MAX_RESULT_BYTES = 32 * 2**20

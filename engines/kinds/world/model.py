@@ -1,25 +1,29 @@
-"""An encoder, with the dynamics and the decoder that go with it if there are any."""
+"""World models at run time."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from taktd.engines.arrays import Array, Floats, Shape
-from taktd.engines.background.engine import Engine
-from taktd.engines.background.network import Network, check_role, run_role
-from taktd.engines.bundle.background_spec import Dynamics, WorldSpec
+from taktd.engines.arrays import Array, Floats, Shape, Tensors
+from taktd.engines.backends.executor import Executor, StageTensor, StageTensors
+from taktd.engines.bundle.manifest import Role
 from taktd.engines.errors import InputError, UnsupportedError
-from taktd.engines.kinds.policy.observation import RawObservation
-from taktd.engines.kinds.policy.spec import ImageSize
+from taktd.engines.kinds.base import Model
+from taktd.engines.kinds.cases import Case
+from taktd.engines.kinds.inputs import ImageSize, RawObservation
 from taktd.engines.kinds.world import inputs
-from taktd.engines.kinds.world.stream import Stream
+from taktd.engines.kinds.world.spec import Dynamics, WorldSpec
 from taktd.engines.stepping import Step, Steps
+
+HISTORY, NEXT = "history", "next_"
+"""The input `history…` is the stage's own last `next_history…`, and zeros at first."""
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """Row t is the result of action t. With several sequences, everything has one more axis in front."""
+    """A predicted future. Row t is the result of action t. With several sequences, all have one more axis in front."""
 
     latents: Floats
     rewards: Floats | None
@@ -27,30 +31,31 @@ class Rollout:
     frames: Array | None = None
 
 
-class WorldModel(Engine):
-    def __init__(self, spec: WorldSpec, network: Network, *, only_encodes: bool = False) -> None:
-        super().__init__(network)
+class WorldModel(Model):
+    """An encoder, with the dynamics and the decoder that go with it if there are any."""
+
+    def __init__(self, spec: WorldSpec, executor: Executor, *, only_encodes: bool = False) -> None:
+        super().__init__(executor)
         self.spec, latent = spec, tuple(spec.latent.shape)
         given: dict[str, Shape] = {f"vector{index}": (1, vector.size) for index, vector in enumerate(spec.vectors)}
         given |= {f"frame{index}": (item.size.height, item.size.width, 3) for index, item in enumerate(spec.cameras)}
-        check_role(network, "encoder", given, {"latent": (1, *latent)})
+        self._check_role("encoder", given, {"latent": (1, *latent)}, _histories(executor, "encoder"))
         if (dynamics := spec.dynamics) and not only_encodes:
             batch = dynamics.batch
             wanted: dict[str, Shape] = {"next_latent": (batch, *latent), **dict.fromkeys(dynamics.gives, (batch,))}
-            check_role(
-                network, "dynamics", {"latent": (batch, *latent), "action": (batch, dynamics.action.size)}, wanted
-            )
+            self._check_role("dynamics", {"latent": (batch, *latent), "action": (batch, dynamics.action.size)}, wanted)
         if (size := spec.decoded_size) and not only_encodes:
-            check_role(network, "decoder", {"latent": (1, *latent)}, {"pixels": (size.height, size.width, 3)})
+            wanted = {"pixels": (size.height, size.width, 3)}
+            self._check_role("decoder", {"latent": (1, *latent)}, wanted, _histories(executor, "decoder"))
 
     def encoding(self, raw: RawObservation) -> Steps[Floats]:
         """One latent. A clip gives several, along a first axis."""
         observation = inputs.check_observation(raw, self.spec)
-        clip, stream = inputs.clip_in(observation, self.spec), Stream(self.network, "encoder", "latent")
+        clip, stream = inputs.clip_in(observation, self.spec), _Stream(self.executor, "encoder", "latent")
         latents = []
         for moment in [observation] if clip is None else [{self.spec.cameras[0].name: frame} for frame in clip]:
             yield Step.sized("resize", sum(value.size for value in moment.values()))
-            latents += yield from stream.push(inputs.encoder_tensors(moment, self.spec))
+            latents += yield from stream.push({**inputs.encoder_tensors(moment, self.spec)})
         return self._finite("latents", latents[0][0] if clip is None else np.concatenate(latents))
 
     def imagining(self, start: RawObservation | Array | str, actions: Array | str, with_frames: bool) -> Steps[Rollout]:
@@ -74,19 +79,19 @@ class WorldModel(Engine):
         latents = inputs.check_latents(value, self.spec, more_axes=1 if per_latent else 2)
         leading = latents.shape[:-rank]
         shape = self._check_frames((1 + (leading[0] - 1) * per_latent,) if per_latent and leading else leading)
-        stream, frames = Stream(self.network, "decoder", "pixels"), []
+        stream, frames = _Stream(self.executor, "decoder", "pixels"), []
         for latent in latents.reshape(-1, *self.spec.latent.shape):
             decoded = yield from stream.push({"latent": latent[None]})
             frames += [convert(self._finite("pixels", pixels)) for pixels in decoded]
         yield Step.sized("finish", len(frames))
         return np.stack(frames).reshape(shape)
 
-    def _answering(self, case: Mapping[str, Array]) -> Steps[dict[str, Array]]:
-        answers = {"latents": (yield from self.encoding(case))}
+    def _answering(self, case: Case) -> Steps[Tensors]:
+        answers = {"latents": (yield from self.encoding(case.inputs))}
         if self.spec.dynamics:
-            if "actions" not in case:
+            if "actions" not in case.inputs:
                 raise InputError("the case lacks 'actions'")
-            rollout = yield from self.imagining(answers["latents"], case["actions"], with_frames=False)
+            rollout = yield from self.imagining(answers["latents"], case.inputs["actions"], with_frames=False)
             predicted = {"future": rollout.latents, "rewards": rollout.rewards, "values": rollout.values}
             answers |= {name: array for name, array in predicted.items() if array is not None}
         if self.spec.decoded_size:
@@ -102,9 +107,7 @@ class WorldModel(Engine):
             rows = np.arange(first, first + batch).clip(max=len(sequences) - 1)
             current = np.repeat(latent[None], batch, 0)
             for step in range(sequences.shape[1]):
-                outputs = yield from run_role(
-                    self.network, "dynamics", {"latent": current, "action": sequences[rows, step]}
-                )
+                outputs = yield from self._call("dynamics", {"latent": current, "action": sequences[rows, step]})
                 fetched = {name: self._finite("predictions", outputs[name]) for name in results}
                 for name, array in fetched.items():
                     results[name][first : first + batch, step] = array[: len(sequences) - first]
@@ -126,3 +129,56 @@ class WorldModel(Engine):
         if self.spec.decoded_size is None:
             raise UnsupportedError("this model has no decoder, so it gives latents and no frames.")
         return self.spec.decoded_size
+
+
+class _Stream:
+    """Causal stages, fed one frame or latent at a time. What each remembers of earlier ones lasts for one request.
+
+    They form a chain: each reads only its history and what the one before it gave.
+    """
+
+    def __init__(self, executor: Executor, role: Role, result: str) -> None:
+        self._executor, self._result = executor, result
+        self._stages = executor.stages_of(role)
+        self._histories: dict[int, StageTensors] = {}
+        self._seen: Counter[int] = Counter()
+
+    def push(self, tensors: StageTensors, index: int = 0) -> Steps[list[Array]]:
+        """What comes out at the far end: nothing yet, one result, or several."""
+        if index == len(self._stages):
+            return [self._executor.fetch(tensors[self._result])]
+        stage, graph = self._stages[index].stage, self._stages[index].graph
+        count = self._seen[index]
+        self._seen[index] += 1
+        if stage.rate == "same":
+            return (yield from self.push((yield from self._run(index, tensors)), index + 1))
+
+        # The first frame stands alone, and goes past the stages that change the rate.
+        (source,) = (name for name in graph.inputs if not name.startswith(HISTORY))
+        targets = [name for name in graph.outputs if not name.startswith(NEXT + HISTORY)]
+        outputs = (yield from self._run(index, tensors)) if count or stage.rate == "half" else {}
+        passed: list[StageTensor] = [tensors[source]] if count == 0 else [outputs[name] for name in targets]
+        results = []
+        for tensor in [] if stage.rate == "half" and count % 2 else passed:
+            results += yield from self.push({targets[0]: tensor}, index + 1)
+        return results
+
+    def _run(self, index: int, tensors: StageTensors) -> Steps[StageTensors]:
+        graph = self._stages[index].graph
+        names = [name for name in graph.inputs if name.startswith(HISTORY)]
+        history = self._histories.get(index) or {
+            name: np.zeros([size or 0 for size in graph.inputs[name]], np.float32) for name in names
+        }
+        outputs = yield from self._executor.call([self._stages[index]], tensors | history)
+        self._histories[index] = {name: outputs.pop(NEXT + name) for name in names}
+        return outputs
+
+
+def _histories(executor: Executor, role: Role) -> list[str]:
+    """The inputs that the role's stages give to themselves."""
+    return [
+        name
+        for loaded in executor.stages_of(role)
+        for name, shape in loaded.inputs.items()
+        if name.startswith(HISTORY) and loaded.outputs.get(NEXT + name) == shape
+    ]

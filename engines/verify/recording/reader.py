@@ -16,7 +16,7 @@ from PIL import Image
 
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.errors import CaseError, listing
-from taktd.engines.kinds.policy.guidance import Prefix
+from taktd.engines.kinds.policy.solver import Prefix
 from taktd.engines.verify.recording.container import (
     MAGIC,
     ends_after,

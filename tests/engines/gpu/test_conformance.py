@@ -21,14 +21,15 @@ from support import (
     training_statistic,
 )
 from support.gpu import GPU_BACKENDS, LOWER_PRECISIONS, TOY_OBSERVATION, toy_bundle
-from taktd.engines.backends import select_backend
-from taktd.engines.backends.cuda.runner import MAX_PROGRAMS
-from taktd.engines.backends.emulation import EmulatingBackend
+from taktd.engines.backends.base import select_backend
+from taktd.engines.backends.cpu import EmulatingBackend
+from taktd.engines.backends.cuda.executor import MAX_PROGRAMS
+from taktd.engines.backends.registry import has_variant_for
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError, FormatError, InferenceError, InputError
-from taktd.engines.kinds.policy.guidance import Prefix
-from taktd.engines.model import Model
+from taktd.engines.kinds.policy.solver import Prefix
+from taktd.engines.kinds.registry import open_bundle
+from taktd.engines.verify.loaded import load_bundle
 
 SIGMA = training_statistic("default", "action.std")
 
@@ -47,7 +48,7 @@ def running(name, request):
         try:
             backend = EmulatingBackend() if name == "emulation" else select_backend(name, **options)
             bundles = [open_bundle(folder) for folder in folders]
-            if not all(bundle.has_variant_for(name) for bundle in bundles):
+            if not all(has_variant_for(bundle, name) for bundle in bundles):
                 pytest.skip(f"no variant for {name}")
             for bundle in bundles:
                 backend.variant_of(bundle)
@@ -56,7 +57,7 @@ def running(name, request):
                 raise
             pytest.skip(str(error))
         with closing(backend):
-            models = [Model.load(bundle, backend) for bundle in bundles]
+            models = [load_bundle(bundle, backend) for bundle in bundles]
             yield models[0] if len(models) == 1 else models
 
     return loaded
@@ -74,18 +75,18 @@ def assert_answers(policy, checkpoint="default", index=0):
     ["default", "empty_cameras", "fine_tuned", "image_markers", "odd_frames", "self_attention", "solver", "wide_input"],
 )
 def test_actions_and_latents_are_lerobots(running, gpu_bundle, checkpoint):
-    with running(gpu_bundle("fp32", checkpoint)) as model:
+    with running(gpu_bundle("fp32", checkpoint)) as loaded:
         for index in (0, 1, 0):
-            assert_answers(model.policy, checkpoint, index)
+            assert_answers(loaded.model, checkpoint, index)
 
 
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 def test_guidance_is_lerobots_and_leaves_nothing_behind(running, gpu_bundle, observation, noise, cuda_graphs):
-    with np.load(LEROBOT / "guided.npz") as answers, running(gpu_bundle(), cuda_graphs=cuda_graphs) as model:
+    with np.load(LEROBOT / "guided.npz") as answers, running(gpu_bundle(), cuda_graphs=cuda_graphs) as loaded:
         for delay, rows in [(0, 4), (2, 6), (3, 10), (5, 3)]:
-            guided = model.policy.predict(observation, noise, Prefix(answers["prefix"][:rows], delay)).actions
+            guided = loaded.model.predict(observation, noise, Prefix(answers["prefix"][:rows], delay)).actions
             assert np.abs((guided - answers[f"{delay}_of_{rows}"]) / SIGMA).max() < 1e-3
-        assert_answers(model.policy)
+        assert_answers(loaded.model)
 
 
 @pytest.mark.heavy
@@ -93,15 +94,15 @@ def test_guidance_is_lerobots_and_leaves_nothing_behind(running, gpu_bundle, obs
 def test_each_precision_passes_its_own_verification(running, gpu_bundle, precision):
     with running(gpu_bundle(precision)) as model:
         assert model.variant.precision == precision
-        assert model.self_test().action_rms_sigma > 1e-5, "it ran in float32"
+        assert model.self_test().figures["action_rms_sigma"] > 1e-5, "it ran in float32"
 
 
 def test_an_answer_is_repeatable_and_is_not_overwritten_by_the_next(running, gpu_bundle, observation, noise):
-    with running(gpu_bundle()) as model:
-        first = model.policy.predict(observation, noise)
+    with running(gpu_bundle()) as loaded:
+        first = loaded.model.predict(observation, noise)
         kept = first.actions.copy(), first.latents.copy()
-        assert np.abs(model.policy.predict(observation).actions - first.actions).max() > 0
-        np.testing.assert_array_equal(model.policy.predict(observation, noise).actions, kept[0])
+        assert np.abs(loaded.model.predict(observation).actions - first.actions).max() > 0
+        np.testing.assert_array_equal(loaded.model.predict(observation, noise).actions, kept[0])
     np.testing.assert_array_equal(first.actions, kept[0])
     np.testing.assert_array_equal(first.latents, kept[1])
 
@@ -109,33 +110,33 @@ def test_an_answer_is_repeatable_and_is_not_overwritten_by_the_next(running, gpu
 def test_any_frames_and_words_give_what_the_cpu_gives(running, tmp_path, observation, noise):
     source = copy_checkpoint("default", tmp_path / "checkpoint")
     folder = make_bundle(source, only_for=None, optional_cameras=[TOP, WRIST]).folder
-    reference, rng = load(folder).policy, np.random.default_rng(0)
+    reference, rng = load(folder).model, np.random.default_rng(0)
     # More sizes than a GPU keeps programs for; the last two have the same number of pixels.
     sizes = [*rng.integers(8, 200, (MAX_PROGRAMS, 2)).tolist(), (1, 1), (30, 40), (40, 30)]
-    with running(folder) as model:
+    with running(folder) as loaded:
         for number, size in enumerate([*sizes, sizes[0]]):
             cameras = [[TOP, WRIST], [TOP], [WRIST]][min(number % 4, 2)]
             sent = {camera: rng.integers(0, 256, (*size, 3), np.uint8) for camera in cameras}
             sent |= {STATE: observation[STATE], "task": "x" * int(rng.integers(0, 48))}
-            found, expected = (policy.predict(sent, noise) for policy in (model.policy, reference))
+            found, expected = (policy.predict(sent, noise) for policy in (loaded.model, reference))
             assert np.abs((found.actions - expected.actions) / SIGMA).max() < 1e-3
             np.testing.assert_allclose(found.latents, expected.latents, atol=1e-4)
 
 
 def test_a_refused_or_failed_request_does_not_spoil_the_next(running, gpu_bundle, observation):
-    with running(gpu_bundle()) as model:
+    with running(gpu_bundle()) as loaded:
         with pytest.raises(InputError, match="at most 48 tokens"):
-            model.policy.predict(observation | {"task": "x" * 99})
+            loaded.model.predict(observation | {"task": "x" * 99})
         with pytest.raises(InferenceError, match="NaN or infinite"):
-            model.policy.predict(observation, np.full((10, 16), 3e38, np.float32))
-        assert_answers(model.policy)
+            loaded.model.predict(observation, np.full((10, 16), 3e38, np.float32))
+        assert_answers(loaded.model)
 
 
 def test_two_models_take_turns_in_a_worker_thread(running, gpu_bundle):
     def work():
         with running(gpu_bundle(), SIM_POLICY["fp32"]) as (arm, built_in):
             for _ in range(2):
-                assert_answers(arm.policy)
+                assert_answers(arm.model)
                 assert built_in.self_test().passed
 
     with ThreadPoolExecutor(1) as worker:
@@ -144,11 +145,9 @@ def test_two_models_take_turns_in_a_worker_thread(running, gpu_bundle):
 
 def test_f6_a_retrained_model_gives_its_own_results(running, tmp_path):
     first = shutil.copytree(toy_bundle(tmp_path), tmp_path / "first")
-    with running(tmp_path / "bundle") as model:
-        assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[1, 1]]
-    with running(toy_bundle(tmp_path, gain=2)) as model:
-        assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
+    with running(tmp_path / "bundle") as loaded:
+        assert loaded.model.predict(TOY_OBSERVATION).actions.tolist() == [[1, 1]]
+    with running(toy_bundle(tmp_path, gain=2)) as loaded:
+        assert loaded.model.predict(TOY_OBSERVATION).actions.tolist() == [[2, 2]]
     before, after = (json.loads((path / "manifest.json").read_text())["files"] for path in (first, tmp_path / "bundle"))
-    assert [file for file in before if before[file] != after[file] and "cases" not in file] == [
-        "imported/model.weights"
-    ]
+    assert [file for file in before if before[file] != after[file] and "cases" not in file] == ["fp32/model.weights"]

@@ -32,8 +32,8 @@ def test_on_tensorrt_a_request_is_one_graph_and_one_sleeping_wait_with_or_withou
         monkeypatch.delitem(sys.modules, "taktd.engines.backends.cuda.pycuda_device", raising=False)
         for module in ("pycuda", "pycuda.driver"):
             monkeypatch.setitem(sys.modules, module, None)
-    with loaded_on(name, gpu_bundle()) as model:
-        assert calls_of_a_request(gpu, model.policy, observation, noise) == {
+    with loaded_on(name, gpu_bundle()) as loaded:
+        assert calls_of_a_request(gpu, loaded.model, observation, noise) == {
             "graph_launch": 1,
             "replayed upload": 1,
             "replayed execute": STAGE_RUNS,
@@ -42,12 +42,12 @@ def test_on_tensorrt_a_request_is_one_graph_and_one_sleeping_wait_with_or_withou
             "wait": 1,
             **({"record": 1} if has_pycuda else {}),  # Only PyCUDA's device waits on an event.
         }
-        assert model.policy.runner.cuda_graphs == "on"
+        assert loaded.model.executor.cuda_graphs == "on"
 
 
 def test_on_onnx_runtime_each_stage_is_a_graph(gpu, gpu_bundle, observation, noise):
-    with loaded_on("cuda", gpu_bundle()) as model:
-        calls = calls_of_a_request(gpu, model.policy, observation, noise)
+    with loaded_on("cuda", gpu_bundle()) as loaded:
+        calls = calls_of_a_request(gpu, loaded.model, observation, noise)
     assert calls == {
         "upload": 1,
         "graph_launch": STAGE_RUNS,
@@ -59,10 +59,10 @@ def test_on_onnx_runtime_each_stage_is_a_graph(gpu, gpu_bundle, observation, noi
 
 
 def test_frames_go_up_as_bytes_and_the_stages_share_their_scratch(gpu, gpu_bundle, observation):
-    with loaded_on("tensorrt", gpu_bundle()) as model:
+    with loaded_on("tensorrt", gpu_bundle()) as loaded:
         (scratch,) = gpu.memory.values()
-        assert scratch.size == max(engine.scratch_bytes for _, engine in model.policy.runner.stages)
-        model.policy.predict(observation | {TOP: np.zeros((480, 640, 3), np.uint8)})
+        assert scratch.size == max(each.graph.scratch_bytes for each in loaded.model.executor.stages)
+        loaded.model.predict(observation | {TOP: np.zeros((480, 640, 3), np.uint8)})
         assert 480 * 640 * 3 < max(block.size for block in gpu.pinned.values()) < 1.05 * 480 * 640 * 3
 
 
@@ -76,10 +76,10 @@ def test_frames_go_up_as_bytes_and_the_stages_share_their_scratch(gpu, gpu_bundl
 )
 def test_a_failed_capture_falls_back_to_plain_work_and_says_so(gpu, gpu_bundle, observation, noise, name, call):
     gpu.set(faults={call: ("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", 2 * (call == "capture"), 1)})
-    with loaded_on(name, gpu_bundle()) as model:
-        calls = calls_of_a_request(gpu, model.policy, observation, noise)
+    with loaded_on(name, gpu_bundle()) as loaded:
+        calls = calls_of_a_request(gpu, loaded.model, observation, noise)
         assert (calls["upload"], calls["execute"], calls["download"], calls["wait"]) == (1, STAGE_RUNS, 1, 1)
-        assert model.policy.runner.cuda_graphs.startswith("failed: ")
+        assert loaded.model.executor.cuda_graphs.startswith("failed: ")
 
 
 @pytest.mark.parametrize(
@@ -99,25 +99,25 @@ def test_a_failed_capture_falls_back_to_plain_work_and_says_so(gpu, gpu_bundle, 
 def test_a_failure_is_typed_leaks_nothing_and_the_next_request_works(
     gpu, gpu_bundle, observation, noise, name, call, code, kind
 ):
-    with loaded_on(name, gpu_bundle()) as model:
+    with loaded_on(name, gpu_bundle()) as loaded:
         gpu.set(faults={call: (code, 1, 1)})
         with pytest.raises(DeviceError) as raised:
-            model.policy.predict(observation, noise)
+            loaded.model.predict(observation, noise)
         assert raised.type is kind
-        assert_lerobots_actions(model.policy.predict(observation, noise).actions)
+        assert_lerobots_actions(loaded.model.predict(observation, noise).actions)
 
 
 @pytest.mark.parametrize("name", GPU_BACKENDS)
 def test_an_error_that_stays_is_told_from_one_that_passes(gpu, gpu_bundle, observation, name):
-    with pytest.raises(DeviceLostError, match="only a new process"), loaded_on(name, gpu_bundle()) as model:
-        model.policy.predict(observation)
+    with pytest.raises(DeviceLostError, match="only a new process"), loaded_on(name, gpu_bundle()) as loaded:
+        loaded.model.predict(observation)
         gpu.set(faults={"wait": ("CUDA_ERROR_ILLEGAL_ADDRESS", 0, 1)})
-        model.policy.predict(observation)
+        loaded.model.predict(observation)
 
 
 def test_a_frame_beyond_the_engines_range_is_refused(gpu, gpu_bundle, observation):
-    with loaded_on("tensorrt", gpu_bundle()) as model, pytest.raises(InputError, match="at most 11,184,810 pixels"):
-        model.policy.predict(observation | {TOP: np.zeros((3400, 3400, 3), np.uint8)})
+    with loaded_on("tensorrt", gpu_bundle()) as loaded, pytest.raises(InputError, match="at most 11,184,810 pixels"):
+        loaded.model.predict(observation | {TOP: np.zeros((3400, 3400, 3), np.uint8)})
 
 
 @pytest.mark.parametrize("name", GPU_BACKENDS)

@@ -10,13 +10,14 @@ from doubles.gpu import ADA, ORIN, THOR
 from support import ROOT, edited_json
 from support.gpu import TOY_MANIFEST, loaded_on, toy_bundle
 from taktd.engines.backends import placement
+from taktd.engines.backends.base import BackendOptions
 from taktd.engines.backends.cuda import memory
-from taktd.engines.backends.placement import BackendOptions, Placement
+from taktd.engines.backends.placement import Placement
 from taktd.engines.backends.tensorrt.plan_cache import cache_folder, read_entry
-from taktd.engines.bundle.store import open_bundle
-from taktd.engines.convert.imported.bundle import import_model
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.documents import tomllib
 from taktd.engines.errors import BackendError, BundleError, FormatError, OutOfMemoryError
+from taktd.engines.kinds.registry import open_bundle
 
 
 def choose(folder, backend="auto", **options):
@@ -184,8 +185,10 @@ def test_tensorrt_rtx_refuses_an_imported_plan_and_auto_does_not_offer_it_one(gp
         plans = (bytes(read_entry(path)) for path in cache_folder().glob("*.plan"))
         (tmp_path / "toy.plan").write_bytes(next(plan for plan in plans if b"MatMul" in plan))
     (tmp_path / "toy.toml").write_text(TOY_MANIFEST.replace("toy.onnx", "toy.plan"))
-    folder = import_model(tmp_path / "toy.toml", tmp_path / "bundle")[0].folder
-    with pytest.raises(BundleError, match=r"TensorRT-RTX cannot load. Use --backend tensorrt, or convert.*ONNX"):
+    folder = convert(tmp_path / "toy.toml", tmp_path / "bundle")[0].folder
+    with pytest.raises(
+        BundleError, match=r"tensorrt-rtx backend cannot load. Use --backend tensorrt, or convert.*ONNX"
+    ):
         choose(folder, "tensorrt-rtx")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     with pytest.raises(BackendError, match="not tensorrt-rtx, since the bundle has no variant for it"):

@@ -8,13 +8,13 @@ import pytest
 
 from doubles.gpu import ADA, ORIN
 from support.gpu import PLAN_BACKENDS, TOY_OBSERVATION, loaded_on, toy_bundle
-from taktd.engines.backends import select_backend
+from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cuda import memory
 from taktd.engines.backends.tensorrt.plan_cache import cache_folder
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError, BundleError, DeviceError, OutOfMemoryError
-from taktd.engines.model import Model
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Activity, Progress, ProgressEvent
+from taktd.engines.verify.loaded import load_bundle
 
 # Resize, the two adapters, the model and the integrator.
 STAGES = 5
@@ -26,8 +26,8 @@ def builds(gpu, tmp_path):
 
     def start(name="tensorrt", **options):
         gpu.calls.clear()
-        with loaded_on(name, folder, **options) as model:
-            assert model.policy.predict(TOY_OBSERVATION).actions.tolist() == [[1, 1]]
+        with loaded_on(name, folder, **options) as loaded:
+            assert loaded.model.predict(TOY_OBSERVATION).actions.tolist() == [[1, 1]]
         return gpu.calls["build"]
 
     return start
@@ -158,7 +158,7 @@ def test_progress_is_shown_and_an_interrupt_ends_the_build(gpu, tmp_path):
             raise KeyboardInterrupt
 
     with closing(select_backend("tensorrt")) as backend, pytest.raises(KeyboardInterrupt):
-        Model.load(open_bundle(toy_bundle(tmp_path / "toy")), backend, Progress(progress))
+        load_bundle(open_bundle(toy_bundle(tmp_path / "toy")), backend, Progress(progress))
     assert steps[1] == ProgressEvent("Building resize: Computing profile costs, 1 of 2", Activity.BUILDING_ENGINE)
     assert not cache_folder().exists()
 

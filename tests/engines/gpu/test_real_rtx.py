@@ -9,12 +9,13 @@ from support import ROOT
 from support.gpu import save_onnx, toy_onnx
 from taktd.engines.backends.cuda import memory
 from taktd.engines.backends.cuda.driver import Gpu
+from taktd.engines.backends.registry import variant_for
 from taktd.engines.backends.tensorrt.engine import FUSED_ATTENTION
 from taktd.engines.backends.tensorrt.plan_cache import read_entry
 from taktd.engines.backends.tensorrt.rtx import RtxPlans, rtx_for
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.convert.compiler.listing import kernels_in
 from taktd.engines.errors import BackendError, BuildError
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Progress, quiet
 
 pytest.importorskip("tensorrt_rtx")
@@ -34,7 +35,7 @@ def plan_of(tmp_path, monkeypatch):
 
 def test_the_stages_of_a_bundle_build_once(plan_of, gpu_bundle):
     bundle, steps = open_bundle(gpu_bundle("fp16")), []
-    graphs = [bundle.folder / stage.file for stage in bundle.variant_for("tensorrt-rtx").stages]
+    graphs = [bundle.folder / stage.file for stage in variant_for(bundle, "tensorrt-rtx").stages]
     plans = [plan_of(graph, progress=Progress(lambda event: steps.append(event.text))) for graph in graphs]
     assert sum("this happens once" in step for step in steps) == len(set(plans)) == len(graphs)
     assert [plan_of(graph, progress=Progress(lambda event: pytest.fail(event.text))) for graph in graphs] == plans
@@ -43,7 +44,7 @@ def test_the_stages_of_a_bundle_build_once(plan_of, gpu_bundle):
 @pytest.mark.parametrize("name", ["bundle_v2", "bundle_v3/head", "bundle_v3/world", "bundle_v3/colours"])
 def test_a_bundle_from_an_earlier_release_builds(plan_of, name):
     bundle = open_bundle(ROOT / "tests/data" / name)
-    plans = [plan_of(bundle.folder / stage.file) for stage in bundle.variant_for("tensorrt-rtx").stages]
+    plans = [plan_of(bundle.folder / stage.file) for stage in variant_for(bundle, "tensorrt-rtx").stages]
     assert plans and all(plans)
 
 

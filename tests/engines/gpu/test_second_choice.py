@@ -3,12 +3,13 @@
 import pytest
 
 from support.gpu import toy_bundle
-from taktd.engines.backends.placement import BackendOptions, Placement
+from taktd.engines.backends.base import BackendOptions
+from taktd.engines.backends.placement import Placement
 from taktd.engines.backends.tensorrt.plan_cache import cache_folder
 from taktd.engines.builtin import SIM_SEGMENTER
-from taktd.engines.bundle.store import open_bundle
 from taktd.engines.errors import BackendError, BundleError, DeviceError, DeviceLostError, OutOfMemoryError
-from taktd.engines.model import load_model
+from taktd.engines.kinds.registry import open_bundle
+from taktd.engines.verify.loaded import load_bundle
 
 ALWAYS = ("CUDA_ERROR_INVALID_VALUE", 0, 999)
 # A miscompiled plan multiplies its results by the fault's code.
@@ -22,7 +23,7 @@ def toy(tmp_path):
 
 def proved(folder, backend="auto", device=None, **options):
     def prove(choice):
-        load_model(choice.bundle, choice.backend).self_test()
+        load_bundle(choice.bundle, choice.backend).self_test()
         return choice
 
     return Placement([open_bundle(folder)], BackendOptions(backend, **options), [device]).run(prove)

@@ -1,0 +1,208 @@
+"""The one way from any source to a bundle: read, build, answer, quantize, verify, write."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
+from taktd.engines.bundle.manifest import (
+    AnswerSource,
+    Limits,
+    Manifest,
+    Precision,
+    SensitivityBaselines,
+    Stage,
+    Variant,
+)
+from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, write_manifest
+from taktd.engines.convert.fewer_steps import take_fewer_steps, with_fewer_steps
+from taktd.engines.convert.imported.marking import marked_stages
+from taktd.engines.convert.imported.model_file import backend_to_run, backends_for
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.sources import Source, StagesByTarget, open_source
+from taktd.engines.convert.stages import remove_other_graphs
+from taktd.engines.convert.variants import make_variants, variant_as_given
+from taktd.engines.convert.verifier import VariantVerifier
+from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.kinds.base import Kind
+from taktd.engines.kinds.cases import Case, Report
+from taktd.engines.kinds.registry import kind_for, open_bundle
+from taktd.engines.kinds.world.kind import load_encoder
+from taktd.engines.progress import Progress, announced, quiet
+from taktd.engines.verify.cases import CaseSelection, select_cases, store_cases
+from taktd.engines.verify.loaded import compare, completed_by
+from taktd.engines.verify.run import check_readers, check_reference, load_reference, unchecked
+
+UNCHECKED = (
+    "No case came with an answer, so nothing has shown that the manifest matches training. --cases DIR checks that."
+)
+
+
+def convert(
+    location: str | Path, destination: Path, options: ConvertOptions | None = None, progress: Progress = quiet
+) -> tuple[Bundle, Report]:
+    """Write a bundle, and return it with its first variant's errors. On any failure, nothing is written."""
+    with staged_bundle(destination, replace=bool(options and options.replace)) as folder:
+        progress(f"Reading {location}")
+        conversion = _Conversion(open_source(str(location), options or ConvertOptions()), folder, progress)
+        manifest, report = conversion.run(destination)
+    return Bundle(destination, manifest), report
+
+
+class _Conversion:
+    """One source on its way into a folder. Making it refuses all that can be refused before the slow work."""
+
+    def __init__(self, source: Source, folder: Path, progress: Progress) -> None:
+        recipe, options = source.recipe, source.options
+        self._source, self._options, self._folder, self._progress = source, options, folder, progress
+        self._notes, self._targets = list(recipe.notes), options.targets
+        self._is_imported = recipe.family == "imported"
+        self._stays_as_given = self._is_imported and not options.quantizes
+        if options.quantizes and recipe.precision != "fp32":
+            raise CheckpointError(f"{source.name} is {recipe.precision} already. Leave out --precision.")
+        if self._stays_as_given and options.only_for:
+            raise CheckpointError("--for goes with a lower --precision. As they are, the graphs serve every device.")
+        if options.policies and recipe.spec.kind != "world":
+            raise CheckpointError("--policy goes with a world model. Leave it out.")
+        self._precision: Precision = options.precision if options.quantizes else recipe.precision
+        self._reference = open_bundle(options.reference) if options.reference else None
+        kind = kind_for(recipe.spec, folder)
+        self._kind = kind_for(check_reference(kind, self._reference), folder) if self._reference else kind
+        self._final_spec = with_fewer_steps(self._kind.spec, options.solver_steps, is_imported=self._is_imported)
+        self._limits = _limits(kind, self._precision, options.tolerance or {})
+
+    def run(self, destination: Path) -> tuple[Manifest, Report]:
+        source, folder = self._source, self._folder
+        source.write_files(folder)
+        chosen = self._select_cases()
+        stages = source.write_graphs(folder, self._progress)
+        first = next(iter(stages.values()))
+        backends = self._backends_as_given(first) if self._stays_as_given else []
+
+        encoder = load_encoder(source.recipe.encoder, CpuBackend()) if source.recipe.encoder else None
+        verifier = VariantVerifier(self._kind, encoder, self._precision, self._limits, chosen, self._progress)
+        cases, baselines = self._answer(verifier, first)
+        verifier = self._take_fewer_steps(verifier.storing(cases), stages)
+        if self._stays_as_given:
+            variant, report = variant_as_given(verifier, first, backends, source.name)
+            variants = [variant]
+        else:
+            variants, report = self._make_variants(verifier, stages)
+
+        self._progress(f"Writing {destination}")
+        remove_other_graphs(folder, variants)
+        stored = store_cases(folder, verifier.cases.stored)
+        is_unchecked = all(case.answers_from == "import" for case in stored)
+        manifest = Manifest.of(
+            verifier.kind.spec,
+            family=source.recipe.family,
+            source=source.name,
+            variants=variants,
+            cases=stored,
+            **({"yardsticks": baselines} if baselines else {}),
+            notes=self._notes + [UNCHECKED] * is_unchecked,
+            files=record_files(folder),
+        )
+        write_manifest(folder, manifest)
+        self._check_readers(Bundle(folder, manifest))
+        return manifest, report
+
+    def _select_cases(self) -> CaseSelection:
+        """With the reference's answers, where the user's own cases have none."""
+        source, options, kind = self._source, self._options, self._kind
+        chosen = select_cases(
+            kind,
+            options.cases or self._reference or source.bundle,
+            options.calibration,
+            calibrates=options.quantizes,
+            answers_from=source.recipe.answers_from,
+        )
+        self._notes += chosen.notes
+        if options.cases and source.needs_answers and not any(map(kind.is_answered, chosen.stored)):
+            raise CheckpointError(
+                f"--cases: the first cases in {options.cases} lack 'action', or the 'noise' that it came from, "
+                "so they would check nothing."
+            )
+        if self._reference is None:
+            return chosen
+        encoders = [source.recipe.encoder] if source.recipe.encoder else []
+        judge = load_reference(kind, self._reference, CpuBackend(), encoders).model
+        cases = chosen.stored if options.cases else [replace(case, answers={}) for case in chosen.stored]
+        asked = announced(cases, "Asking the reference", self._progress)
+        return replace(chosen, stored=[completed_by(kind, judge, case, "reference") for case in asked])
+
+    def _backends_as_given(self, stages: Sequence[Stage]) -> list[str]:
+        backends, notes = backends_for(stages, self._folder, self._precision, self._source.name)
+        self._notes += notes
+        return backends
+
+    def _answer(
+        self, verifier: VariantVerifier, stages: Sequence[Stage]
+    ) -> tuple[list[Case], SensitivityBaselines | None]:
+        """Hold the graphs as they came to the answers that were given, and let them answer the rest."""
+        kind, progress, given = self._kind, self._progress, verifier.cases.stored
+        answered = [case for case in given if kind.is_answered(case)]
+        own: AnswerSource = "import" if self._is_imported else "float32_graph"
+        with closing(backend_to_run(stages, self._folder, self._source.recipe.precision)) as backend:
+            model = kind.load(stages, backend, progress, verifier.encoder)
+            if answered and not self._reference:
+                # What is to be quantized, and what taktd has built, must first be right in float32.
+                limits = self._limits if self._stays_as_given else kind.default_limits("fp32")
+                report = compare(kind, model, announced(answered, "Comparing with the cases", progress), limits)
+                if not report.passed:
+                    raise CheckpointError(
+                        f"{self._source.name} does not give the answers in --cases: {'; '.join(report.failures)}. "
+                        + self._source.advice
+                    )
+            cases = [completed_by(kind, model, case, own) for case in announced(given, "Answering", progress)]
+            baselines = None if self._stays_as_given else kind.measure_baselines(model, cases, progress)
+        held, found = ({key for case in some for key in case.answers} for some in (answered, cases))
+        if answered and (note := unchecked([key for key in kind.answer_keys if key in found], held)):
+            self._notes.append(note)
+        return cases, baselines
+
+    def _take_fewer_steps(self, verifier: VariantVerifier, stages: StagesByTarget) -> VariantVerifier:
+        if self._final_spec == self._kind.spec:
+            return verifier
+        for some in stages.values():
+            take_fewer_steps(some, self._folder, self._final_spec)
+        verifier = replace(verifier, kind=kind_for(self._final_spec, self._folder))
+        before = verifier.cases.stored
+        after = verifier.answered(
+            next(iter(stages.values())), announced(before, "Answering with fewer steps", self._progress)
+        )
+        return verifier.storing(
+            [
+                replace(case, answers=case.answers | {"action_with_all_steps": old.answers["action"]})
+                for case, old in zip(after, before, strict=True)
+            ]
+        )
+
+    def _make_variants(self, verifier: VariantVerifier, stages: StagesByTarget) -> tuple[list[Variant], Report]:
+        if self._is_imported:
+            stages = dict.fromkeys(stages, marked_stages(next(iter(stages.values())), self._folder))
+        variants, reports = [], []
+        for target in self._targets:
+            made, report, notes = make_variants(verifier, target, stages[target], self._options)
+            variants += made
+            reports.append(report)
+            self._notes += notes
+        self._notes += [f"The error of the GPU's variant, emulated on a CPU: {each.summary}." for each in reports[1:]]
+        return variants, reports[0]
+
+    def _check_readers(self, world: Bundle) -> None:
+        for is_cpus in dict.fromkeys("cpu" in variant.backends for variant in world.manifest.variants):
+            reports = check_readers(world, self._options.policies, CpuBackend() if is_cpus else EmulatingBackend())
+            if failures := "; ".join(text for report in reports for text in report.failures):
+                raise CheckpointError(
+                    f"{self._source.name} in {self._precision} would change a policy's actions: {failures}."
+                )
+
+
+def _limits(kind: Kind[Any], precision: Precision, changes: Limits) -> Limits:
+    limits = kind.default_limits(precision)
+    if unknown := changes.keys() - limits.keys():
+        raise CheckpointError(f"--tolerance: for this model, expected {listing(limits)}; got {listing(unknown)}")
+    return limits | changes

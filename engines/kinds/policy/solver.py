@@ -1,0 +1,146 @@
+"""A policy's solver: its noise, the guidance of real-time chunking, its step, and the plan that runs it.
+
+A model gives wrong actions from any other law of noise than its training's.
+
+In real-time chunking, the rows that a robot still has queued steer the solver, so that the new chunk continues them.
+This is the forward-only form that LeRobot runs, with its exponential mask. It takes the velocity as constant, so it
+needs no backward graph and works around any step stage. Diffusion has no such velocity, so there the rows are blended
+into the finished chunk.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from taktd.engines.arrays import Array, Floats, Tensors
+from taktd.engines.bundle.manifest import Stage
+from taktd.engines.bundle.plan import Call, ExecutionPlan, Loop, LoopUpdate, MapViews
+from taktd.engines.errors import InputError
+from taktd.engines.kinds.inputs import check_numbers
+from taktd.engines.kinds.policy import joints
+from taktd.engines.kinds.policy.spec import PolicySpec
+
+if TYPE_CHECKING:
+    from taktd.engines.graph.builder import Graph
+
+_MAX_STRENGTH = 10
+
+
+def plan_for(spec: PolicySpec) -> ExecutionPlan:
+    """Encode each camera, then the whole observation, and then take the solver's steps."""
+    required = sum(camera.required for camera in spec.cameras)
+    carried = {"noisy_actions": "next_actions", "step": "next_step"}
+    parts = (
+        MapViews("camera", required, len(spec.cameras), count_tensor="camera_count"),
+        Call("encode"),
+        Loop("step", spec.solver.steps, Integrator(spec), carried),
+    )
+    return ExecutionPlan(parts, results=("noisy_actions",))
+
+
+def draw_noise(spec: PolicySpec, rng: np.random.Generator) -> Floats:
+    """Standard normal, or uniform in [-1, 1). Zeros for a model that takes no noise."""
+    if spec.solver.noise_law == "none":
+        return np.zeros(spec.noise_shape, np.float32)
+    if spec.solver.noise_law == "uniform":
+        return rng.random(spec.noise_shape, np.float32) * np.float32(2) - np.float32(1)
+    return rng.standard_normal(spec.noise_shape, np.float32)
+
+
+def checked_noise(noise: Array | str, spec: PolicySpec) -> tuple[Floats, Floats | None]:
+    """The start, and what DDPM adds at each step. That may come with it; if not, it follows from the start."""
+    if spec.solver.method != "ddpm":
+        return check_numbers("noise", noise, spec.noise_shape), None
+    if np.ndim(noise) == 3:
+        whole = check_numbers("noise", noise, (1 + spec.solver.steps, *spec.noise_shape))
+        return whole[0], whole[1:]
+    start = check_numbers("noise", noise, spec.noise_shape)
+    # Only the old generator promises the same numbers in every release of numpy, as stored cases need.
+    rng = np.random.RandomState(np.frombuffer(hashlib.sha256(start.tobytes()).digest(), "<u4"))
+    return start, rng.standard_normal((spec.solver.steps, *spec.noise_shape)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The rows that a robot still has queued, for the new chunk to continue."""
+
+    actions: Array | str
+    """(rows, joints) as the policy returns them, with row 0 for the new observation's tick."""
+    delay_rows: int
+    """How many of them will have been played when the answer arrives."""
+
+
+class Guidance:
+    """A prefix as the solver takes it: a target in the model's units, and a weight for each value."""
+
+    def __init__(self, prefix: Prefix, spec: PolicySpec, origin: Floats | float = 0.0) -> None:
+        action, shape = spec.action, np.shape(prefix.actions)
+        if len(shape) != 2 or not 1 <= shape[0] <= action.rows:
+            raise InputError(f"'prefix': expected 1 to {action.rows} rows of {action.size} joints, got shape {shape}")
+        rows = check_numbers("prefix", prefix.actions, (shape[0], action.size))
+        # Beyond the prefix the weight is zero, so that this padding pulls nothing towards the mean.
+        self.target = np.zeros(spec.noise_shape, np.float32)
+        self.weights = np.zeros(spec.noise_shape, np.float32)
+        self.weights[: len(rows)] = row_weights(prefix.delay_rows, len(rows))[:, None]
+        normalized = joints.normalize_actions(np.asarray(rows - origin, np.float32), spec)
+        self.target[: len(rows), : action.size] = np.nan_to_num(normalized)
+        self.weights[:, : action.size] *= ~np.isnan(normalized[0])
+
+    def blended_into(self, chunk: Floats) -> Floats:
+        return chunk + self.weights[: len(chunk)] * (self.target[: len(chunk)] - chunk)
+
+
+class Integrator(LoopUpdate):
+    """One Euler step with its guidance, in float32. Zero weights mean no guidance."""
+
+    stage = Stage(name="integrator", role="step", file="integrator.onnx")
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self._spec, steps = spec, spec.solver.steps
+        self._step_size = np.array(spec.solver.step_size, np.float32)
+        self._remaining = np.arange(steps, 0, -1, dtype=np.float32)
+        self._gains = np.array([strength(step, steps) / steps for step in range(steps)], np.float32)
+
+    def compute(self, tensors: Tensors) -> Tensors:
+        actions, step, weights = tensors["noisy_actions"], tensors["step"], tensors["guidance_weights"]
+        increment = self._step_size * tensors["velocity"]
+        if weights.any():
+            finished = actions + self._remaining[step] * increment
+            increment += self._gains[step] * weights * (tensors["guidance_target"] - finished)
+        return {"next_actions": actions + increment, "next_step": step + 1}
+
+    def write_graph(self, folder: Path) -> None:
+        self.graph().save(folder / self.stage.file)
+
+    def graph(self) -> "Graph":
+        import onnx_ir as ir  # Late: a daemon on a CPU needs no onnx.
+
+        from taktd.engines.graph.builder import Graph, ints
+
+        graph, chunk = Graph.new("integrator", portable=True), [1, *self._spec.noise_shape]
+        actions, velocity = graph.input("noisy_actions", chunk), graph.input("velocity", chunk)
+        target, weights = graph.input("guidance_target", chunk), graph.input("guidance_weights", chunk)
+        step = graph.input("step", [1], ir.DataType.INT64)
+        remaining, gain = graph.op("Gather", self._remaining, step), graph.op("Gather", self._gains, step)
+
+        increment = graph.op("Mul", velocity, self._step_size)
+        finished = graph.op("Add", actions, graph.op("Mul", remaining, increment))
+        correction = graph.op("Mul", graph.op("Mul", gain, weights), graph.op("Sub", target, finished))
+        graph.output("next_actions", graph.op("Add", actions, graph.op("Add", increment, correction)), chunk)
+        graph.output("next_step", graph.op("Add", step, ints(1)), [1], ir.DataType.INT64)
+        return graph
+
+
+def row_weights(delay_rows: int, rows: int) -> Array:
+    """1 for the rows that will be past, then fading to 0 at the prefix's end."""
+    fade = np.minimum((rows - np.arange(rows)) / (rows - min(delay_rows, rows) + 1), 1)
+    return np.asarray(fade * np.expm1(fade) / (np.e - 1))
+
+
+def strength(step: int, steps: int) -> float:
+    """Above the number of steps, a correction would overshoot."""
+    done, limit = step / steps, min(_MAX_STRENGTH, steps)
+    return min((done**2 + (1 - done) ** 2) / (done * (1 - done)), limit) if step else limit
