@@ -1,11 +1,12 @@
 """JSON and TOML files that people save and edit, read into checked types."""
 
 import json
-import re
+import math
 import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
+from charset_normalizer import from_bytes
 from pydantic import BaseModel, ValidationError
 
 from taktd.engines.errors import EngineError
@@ -18,14 +19,9 @@ else:
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_JSON_BYTES = 64 * 2**20
-_MAX_TOML_BYTES = 2**20
+_MAX_TEXT_BYTES = 2**20
 _MAX_PROBLEMS_SHOWN = 8
-_TOML_HINTS = {
-    r"\\": ". In a path, write / where Windows has \\.",
-    "[\u2018\u2019\u201c\u201d]": '. Use straight quotes (").',
-    r"=\s*(True|False|TRUE|FALSE|yes|no|on|off)\b": ". Write true or false.",
-    r"=\s*[A-Za-z/~.]": ". Text needs quotes.",
-}
+_TEXT_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 
 
 def read_json(path: Path, error: type[EngineError]) -> dict[str, Any]:
@@ -45,34 +41,29 @@ def read_json(path: Path, error: type[EngineError]) -> dict[str, Any]:
 
 
 def read_toml(path: Path, error: type[EngineError]) -> dict[str, Any]:
-    return parse_toml(read_toml_text(path, error), path, error)
-
-
-def read_toml_text(path: Path, error: type[EngineError], fallback: str = "utf-8", kind: str = "TOML") -> str:
-    """In the same encodings as JSON, or else in `fallback`, and with any line ends."""
-    try:
-        if not path.is_file() or path.stat().st_size > _MAX_TOML_BYTES:
-            raise error(f"{path}: expected a {kind} file of at most {_MAX_TOML_BYTES // 2**20} MiB. Check the path.")
-        data = path.read_bytes()
-        try:
-            text = data.decode(json.detect_encoding(data))
-        except UnicodeError:
-            text = data.decode(fallback)
-    except OSError as cause:
-        raise error(f"cannot read {path}: {cause.strerror}") from cause
-    except UnicodeError as cause:
-        raise error(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def parse_toml(text: str, path: Path, error: type[EngineError]) -> dict[str, Any]:
+    text = read_text(path, error, kind="TOML")
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as cause:
-        place = re.search(r"at line (\d+)", str(cause))
-        line = text.split("\n")[int(place[1]) - 1] if place else ""
-        hints = (hint for pattern, hint in _TOML_HINTS.items() if re.search(pattern, line))
-        raise error(f"{path} is not valid TOML: {cause}{next(hints, '')}") from cause
+        raise error(f"{path} is not valid TOML: {cause}") from cause
+
+
+def read_text(path: Path, error: type[EngineError], kind: str) -> str:
+    """Read a small file saved as UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_TEXT_BYTES:
+            raise error(f"{path}: expected a {kind} file of at most {_MAX_TEXT_BYTES // 2**20} MiB. Check the path.")
+        data = path.read_bytes()
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from cause
+    matches = from_bytes(data, cp_isolation=_TEXT_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
+        raise error(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    # The library's own ranking is for prose, and takes some short files for Chinese. TOML and tokens have no NUL and
+    # begin in ASCII, and UTF-8 is shorter than its misreading as Windows-1252.
+    readings = (str(reading) for match in matches for reading in (match, *match.submatch))
+    text = min(readings, key=lambda text: ("\0" in text, not text.lstrip()[:1].isascii(), len(text)))
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(model: type[Model], document: object, where: object, error: type[EngineError]) -> Model:

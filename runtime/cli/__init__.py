@@ -1,6 +1,6 @@
 """The `taktd` command's entry point. It imports next to nothing, so that no signal finds it unprepared."""
 
-from taktd.runtime.supervision.signals import hold_signals
+from taktd.runtime.daemon.signals import hold_signals
 
 
 def main() -> None:

@@ -14,58 +14,51 @@ from taktd.robots.sim.graphics import SimulatorUnavailable
 from taktd.runtime.cli import (
     bench,
     build,
-    calibrate,
     convert,
-    demo,
-    doctor,
     draft,
     energy,
-    eval,
     health,
     inspect,
-    keygen,
     replay,
     run,
     serve,
-    service,
+    simulation,
     verify,
 )
 from taktd.runtime.cli.output import print_error
+from taktd.runtime.daemon.signals import release_signals
 from taktd.runtime.errors import StartupError
-from taktd.runtime.supervision.signals import release_signals
 from taktd.telemetry.errors import TelemetryError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # In the order in which a new user needs them.
-for _command, _summary in (
-    (demo.demo, "Drive a simulated arm through a daemon."),
-    (convert.convert, "Turn a checkpoint into a verified bundle."),
-    (serve.serve, "Answer requests with bundles, until stopped."),
-    (run.run, "Drive a LeRobot robot from a daemon."),
-    (health.health, "Ask a daemon how it is."),
-    (inspect.inspect, "Show a bundle's inputs, outputs and precision."),
-    (verify.verify, "Measure a bundle's error on this device."),
-    (bench.bench, "Time requests through a daemon."),
-    (eval.evaluate, "Measure closed-loop success on the simulator."),
-    (replay.replay, "Compare a policy with a flight recording."),
-    (draft.draft, "Begin a manifest for your own ONNX file or engine."),
-    (build.build, "Build TensorRT engines ahead of serving."),
-    (doctor.doctor, "Check this machine's GPU and its libraries."),
-    (keygen.keygen, "Write a key pair for a daemon or a client."),
+for _name, _command, _summary in (
+    ("demo", simulation.demo, "Drive a simulated arm through a daemon."),
+    ("convert", convert.convert, "Turn a checkpoint into a verified bundle."),
+    ("serve", serve.serve, "Answer requests with bundles, until stopped."),
+    ("run", run.run, "Drive a LeRobot robot from a daemon."),
+    ("health", health.health, "Ask a daemon how it is."),
+    ("inspect", inspect.inspect, "Show a bundle's inputs, outputs and precision."),
+    ("verify", verify.verify, "Measure a bundle's error on this device."),
+    ("bench", bench.bench, "Time requests through a daemon."),
+    ("eval", simulation.evaluate, "Measure closed-loop success on the simulator."),
+    ("replay", replay.replay, "Compare a policy with a flight recording."),
+    ("draft", draft.draft, "Begin a manifest for your own ONNX file or engine."),
+    ("build", build.build, "Build TensorRT engines ahead of serving."),
+    ("doctor", health.doctor, "Check this machine's GPU and its libraries."),
+    ("keygen", serve.keygen, "Write a key pair for a daemon or a client."),
 ):
     _passes_flags_on = {"allow_extra_args": True, "ignore_unknown_options": True} if _command is run.run else None
-    app.command(_command.__module__.rpartition(".")[2], short_help=_summary, context_settings=_passes_flags_on)(
-        _command
-    )
+    app.command(_name, short_help=_summary, context_settings=_passes_flags_on)(_command)
 _energy = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Power, joules per action, and calibration.")
 _energy.command()(energy.now)
 _energy.command(short_help="Show where a daemon's energy has gone.")(energy.report)
-_energy.command()(calibrate.meter)
-_energy.command(short_help="Fit the sensors to an external meter.")(calibrate.calibrate)
+_energy.command()(energy.meter)
+_energy.command(short_help="Fit the sensors to an external meter.")(energy.calibrate)
 app.add_typer(_energy, name="energy")
 _service = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run the daemon under systemd.")
-_service.command(short_help="Write the unit, its user and a configuration.")(service.install)
-_service.command()(service.uninstall)
+_service.command(short_help="Write the unit, its user and a configuration.")(serve.install)
+_service.command()(serve.uninstall)
 app.add_typer(_service, name="service")
 
 

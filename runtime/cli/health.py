@@ -1,8 +1,10 @@
-"""taktd health"""
+"""The commands that say what is wrong: taktd health for a daemon, and taktd doctor for its machine"""
 
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +15,7 @@ from taktd.robots.wire import DEFAULT_ENDPOINT
 from taktd.runtime.cli.energy import print_power, provenance
 from taktd.runtime.cli.options import ClientKeyOption, EndpointOption, ServerKeyOption
 from taktd.runtime.cli.output import JsonFlag, figure, megabytes, print_json, print_line, print_table
-from taktd.runtime.text import single_line
+from taktd.runtime.logs import single_line
 
 # With the command's own start-up, the verdict comes within two seconds.
 _TIMEOUT_S = 1.0
@@ -48,6 +50,27 @@ def health(
             if not watch:
                 raise typer.Exit(_EXIT_CODES.get(report["status"], 1))
             time.sleep(_WATCH_PERIOD_S)
+
+
+def doctor(
+    root: Annotated[
+        Path, typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where /dev, /etc and /proc are.")
+    ] = Path("/"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Check the driver, the GPU's libraries, permissions and power mode. Exits with 1 if there is a problem."""
+    from taktd.runtime.doctor import examine
+
+    findings = examine(root)
+    passed = all(finding.status != "problem" for finding in findings)
+    if as_json:
+        print_json({"passed": passed, "findings": [asdict(finding) for finding in findings]})
+    else:
+        for finding in findings:
+            print_line(f"{finding.status:8} {finding.subject}: {finding.detail}")
+            if finding.fix:
+                print_line(f"{'':8} Fix: {finding.fix}")
+    raise typer.Exit(0 if passed else 1)
 
 
 def _ask(client: Client) -> dict[str, Any]:

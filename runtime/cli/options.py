@@ -13,6 +13,8 @@ from taktd.runtime.errors import StartupError
 
 
 class BackendName(str, Enum):
+    """The values of --backend."""
+
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
@@ -20,7 +22,9 @@ class BackendName(str, Enum):
     tensorrt_rtx = "tensorrt-rtx"
 
 
-class Precision(str, Enum):
+class PrecisionChoice(str, Enum):
+    """The values of --precision."""
+
     fp32 = "fp32"
     fp16 = "fp16"
     int8 = "int8"
@@ -67,7 +71,7 @@ ProfilesOption = Annotated[
 
 
 def check_output(path: Path, flag: str) -> None:
-    """Before the work, which may take an hour."""
+    """Refuses a path that cannot be written, before work that may take an hour."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise typer.BadParameter(f"expected a file in a writable folder; got {path}", param_hint=flag)
 

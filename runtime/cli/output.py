@@ -13,8 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from taktd.engines.progress import Progress, ProgressEvent
-from taktd.runtime.supervision.logs import goes_to_journal
-from taktd.runtime.text import printable, single_line
+from taktd.runtime.logs import goes_to_journal, printable, single_line
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 

@@ -13,14 +13,11 @@ from taktd.robots.lerobot import Wiring, make_robot
 from taktd.robots.wire import DEFAULT_ENDPOINT
 from taktd.runtime.cli.options import ClientKeyOption, ServerKeyOption
 from taktd.runtime.cli.output import figure
-from taktd.runtime.driving.checks import check_calibration, check_observation
-from taktd.runtime.driving.command_log import CommandLog
-from taktd.runtime.driving.console import Console
+from taktd.runtime.driving.checks import check_calibration, check_observation, refuse_other_units
 from taktd.runtime.driving.hardware import Hardware
-from taktd.runtime.driving.operator import Operator
-from taktd.runtime.driving.sender import Sender
-from taktd.runtime.driving.session import Session
-from taktd.runtime.driving.units import refuse_other_units
+from taktd.runtime.driving.operator import Operator, RunConsole
+from taktd.runtime.driving.sender import CommandLog, CommandSender
+from taktd.runtime.driving.session import DrivingSession
 from taktd.runtime.errors import StartupError
 
 
@@ -68,7 +65,7 @@ def run(
     robot = make_robot(context.args)
     with ExitStack() as stack:
         # Outermost, so that nothing is printed in the loop's thread and the last messages still come out.
-        console = stack.enter_context(Console())
+        console = stack.enter_context(RunConsole())
         client = stack.enter_context(
             Client(endpoint or DEFAULT_ENDPOINT, jpeg_quality=jpeg_quality, key=client_key, server_key=server_key)
         )
@@ -95,8 +92,8 @@ def run(
             console.say(f"Logging each command to {log.path}")
         console.say("Connecting. LeRobot's driver may switch the torque now and at the end, and a raised arm may fall.")
         hardware = Hardware(robot)
-        sender = Sender(hardware, log, dry_run)
-        session = Session(hardware, wiring, controller, sender, operator, console, dry_run, returns)
+        sender = CommandSender(hardware, log, dry_run)
+        session = DrivingSession(hardware, wiring, controller, sender, operator, console, dry_run, returns)
         session.run(math.inf if seconds is None else seconds)
         if sender.last or not session.problems:
             _summarise(console, controller.report(), dry_run)
@@ -106,7 +103,7 @@ def run(
         raise typer.Exit(128 + operator.endings[0])
 
 
-def _summarise(console: Console, report: RunReport, dry_run: bool) -> None:
+def _summarise(console: RunConsole, report: RunReport, dry_run: bool) -> None:
     trip_ms = figure(report.round_trip_ms.p99 if report.round_trip_ms else None, ".0f")
     console.say(f"{report.ticks} ticks, {report.starved_ticks} starved; the round trip's p99 was {trip_ms} ms.")
     if dry_run:

@@ -1,16 +1,27 @@
-"""taktd serve"""
+"""The commands that run a daemon or set one up: taktd serve, service and keygen"""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from taktd.robots.transport.keys import PUBLIC_SUFFIX, SECRET_SUFFIX, write_new_keys
 from taktd.runtime.cli.output import print_line, print_table
-from taktd.runtime.supervision.signals import ignore_signals, release_signals
+from taktd.runtime.daemon.installation import Installation, InstallStep
+from taktd.runtime.daemon.signals import ignore_signals, release_signals
+from taktd.runtime.errors import StartupError
 
 if TYPE_CHECKING:
-    from taktd.runtime.config.sources import Sources
+    from taktd.runtime.config.sources import SettingsSources
+
+
+_UserFlag = Annotated[bool, typer.Option("--user/--system", help="Your own service, which needs no root.")]
+_DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and change nothing.")]
+_RootOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Work below this folder, as for an image, and run no command.")
+]
 
 
 def serve(
@@ -68,13 +79,16 @@ def serve(
     """
     flags = dict(locals())
     from taktd.runtime.config.settings import SETTABLE
-    from taktd.runtime.config.sources import Sources
-    from taktd.runtime.serving.daemon import Daemon
-    from taktd.runtime.supervision.logs import start_logging
-    from taktd.runtime.supervision.notify import Notifier
+    from taktd.runtime.config.sources import SettingsSources
+    from taktd.runtime.daemon.daemon import Daemon
+    from taktd.runtime.daemon.systemd import Notifier
+    from taktd.runtime.logs import start_logging
 
     given = {name: flags[name] for name in SETTABLE if flags[name] not in (None, [])}
-    sources, notifier = Sources(config, dict(os.environ), given, bundles or (), listen or ()), Notifier(os.environ)
+    sources, notifier = (
+        SettingsSources(config, dict(os.environ), given, bundles or (), listen or ()),
+        Notifier(os.environ),
+    )
     if check:
         release_signals()
         _check(sources)
@@ -92,15 +106,65 @@ def serve(
         os._exit(0)
 
 
-def _check(sources: "Sources") -> None:
+def install(user: _UserFlag = False, dry_run: _DryRunFlag = False, root: _RootOption = None) -> None:
+    """Write the unit for this taktd, its user and a commented configuration. An existing configuration is kept."""
+    installation = Installation(for_user=user, root=root)
+    if folder := installation.out_of_reach():
+        problem = (
+            f"the service's user could not reach this taktd, or its Python, in {folder}. Install it in /opt/taktd, "
+            "with the system's Python, or use --user."
+        )
+        if not (dry_run or root):
+            raise StartupError(problem)
+        print_line(f"Warning: {problem}")
+    _take(installation.steps_to_install(), dry_run)
+    if not dry_run:
+        start = f"{' '.join(installation.systemctl)} enable --now taktd"
+        config, there = installation.placed(installation.config), " there" if root else ""
+        print_line(f"\nName your models in {config}, then run{there}: {start}")
+        if user:
+            print_line("For it to run while nobody is logged in: loginctl enable-linger")
+
+
+def uninstall(user: _UserFlag = False, dry_run: _DryRunFlag = False, root: _RootOption = None) -> None:
+    """Stop the service and remove its unit. The configuration, keys, bundles, recordings and the user stay."""
+    installation = Installation(for_user=user, root=root)
+    if _take(installation.steps_to_uninstall(), dry_run):
+        print_line(f"\n{installation.config.parent}, bundles and recordings are kept.")
+    else:
+        print_line(f"No {'user' if user else 'system'} service is installed.")
+
+
+def keygen(typed: Annotated[str, typer.Argument(metavar="NAME", help="Such as daemon, or keys/left-arm.")]) -> None:
+    """Write a key pair: NAME.key, which goes to the other end, and NAME.key_secret, which stays.
+
+    \b
+    Make one for the daemon and one for each client. Then:
+      taktd serve BUNDLE --bind tcp://0.0.0.0:5555 --key daemon.key_secret --allowed-clients arm.key
+      Client("tcp://HOST:5555", key="arm.key_secret", server_key="daemon.key")
+    """
+    name = Path(typed)
+    if not name.name or typed.endswith("/") or name.is_dir():
+        raise typer.BadParameter(f"{name} is a folder; give a name in it, such as {name / 'arm'}", param_hint="NAME")
+    try:
+        name.parent.mkdir(parents=True, exist_ok=True)
+        public, secret = write_new_keys(name.with_suffix("") if name.suffix in (PUBLIC_SUFFIX, SECRET_SUFFIX) else name)
+    except FileExistsError as cause:
+        raise StartupError(f"{cause.filename} exists, and is left alone. Choose another name.") from cause
+    except OSError as cause:
+        raise StartupError(f"cannot write {cause.filename or name}: {cause.strerror}") from cause
+    print_line(f"Wrote {public}, to give to the other end, and {secret}, which only you can read.")
+
+
+def _check(sources: "SettingsSources") -> None:
     from taktd.engines.backends.placement import Placement
     from taktd.engines.bundle.description import describe
     from taktd.engines.bundle.pairing import encoder_for
     from taktd.engines.bundle.store import open_bundle
-    from taktd.runtime.adapters.opening import check_names, read_tokens
     from taktd.runtime.config.settings import SETTABLE
     from taktd.runtime.config.sources import check_bundles
-    from taktd.runtime.network.access import Access
+    from taktd.runtime.protocols.access import Access
+    from taktd.runtime.protocols.adapters.listeners import check_names, read_tokens
     from taktd.telemetry.bridge.profile import load_profiles
 
     settings, places = sources.read()
@@ -148,3 +212,20 @@ def _check(sources: "Sources") -> None:
     for warning in (*access.warnings, *access.unusable):
         print_line(f"Warning: {warning}")
     print_line("\nThe settings are valid, and the bundles' files are whole.")
+
+
+def _take(steps: Iterable[InstallStep], dry_run: bool) -> bool:
+    """Takes the steps, or only shows them, and returns whether there were any."""
+    try:
+        for step in (planned := list(steps)):
+            print_line(f"Would {step.says[0].lower()}{step.says[1:]}" if dry_run else step.says)
+            if dry_run and step.content:
+                print_line("".join(f"    {line}".rstrip() + "\n" for line in step.content.splitlines()))
+            elif step.do and not dry_run:
+                step.do()
+    except BrokenPipeError:
+        raise
+    except OSError as cause:
+        hint = " Run it with sudo, or use --user." if isinstance(cause, PermissionError) else ""
+        raise StartupError(f"cannot change {cause.filename}: {cause.strerror}.{hint}") from cause
+    return bool(planned)

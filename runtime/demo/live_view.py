@@ -19,7 +19,7 @@ _HIDE_CURSOR, _SHOW_CURSOR, _ERASE_LINE, _ERASE_BELOW, _PLAIN = "\x1b[?25l", "\x
 
 
 class LiveView:
-    """It draws from a thread, because a slow terminal must not cost a tick."""
+    """A picture in the terminal. It draws from a thread, because a slow terminal must not cost a tick."""
 
     def __init__(self, title: str, joints: Sequence[str]) -> None:
         self._title, self._joints = title, joints

@@ -16,13 +16,16 @@ Reading = Mapping[str, Any]
 _READ_TIMEOUT_S = 0.5
 
 
-def own_words(error: BaseException) -> str:
-    """Each kind of bus and camera has errors of its own, some with line breaks and some with no text."""
+def driver_message(error: BaseException) -> str:
+    """A driver's error as one line. Some have line breaks, and some have no text."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 class Hardware:
-    """Reads run on a thread, so that one which hangs cannot keep a stopping command from being sent."""
+    """A robot's motors and cameras.
+
+    Reads run on a thread, so that one which hangs cannot keep a stopping command from being sent.
+    """
 
     def __init__(self, robot: Robot) -> None:
         self._robot = robot
@@ -35,12 +38,12 @@ class Hardware:
             self._robot.connect(calibrate=False)  # Calibrating would ask for the arm to be moved.
             is_calibrated = self._robot.is_calibrated
         except Exception as cause:
-            raise StartupError(f"cannot connect to the robot: {own_words(cause)}") from cause
+            raise StartupError(f"cannot connect to the robot: {driver_message(cause)}") from cause
         if not is_calibrated:
             raise StartupError("the robot is not calibrated. Run lerobot-calibrate with the same --robot.id.")
 
     def read(self, timeout_s: float = _READ_TIMEOUT_S) -> Reading:
-        """Raises what the driver raised."""
+        """Reads the motors and the cameras. It raises what the driver raised."""
         if self._last_read is None or self._last_read.done():
             self._last_read = Future()
             self._reads.put(self._last_read)

@@ -1,17 +1,28 @@
-"""What the operator asks of a run, by signals and the Enter key."""
+"""The person at a run: what they ask by signals and the Enter key, and the messages that they see."""
 
+import errno
+import logging
 import os
 import select
 import signal
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TextIO
+
+from taktd.runtime.logs import printable
 
 _STDIN = 0
 _LISTENING_S = 0.1
 
 
 class Operator:
-    """Its handlers only take note. One that raised could do so in the middle of the stopping command."""
+    """The operator's requests to halt, resume or end.
+
+    The signal handlers only take note, since one that raised could do so in the middle of the stopping command.
+    """
 
     def __init__(self) -> None:
         self.endings: list[signal.Signals] = []
@@ -67,3 +78,48 @@ class Operator:
                 while select.select([_STDIN], [], [], 0)[0] and (typed := os.read(_STDIN, 4096)):
                     if b"\n" in typed:
                         self.asks_to_resume = True
+
+
+class RunConsole(logging.Handler):
+    """A printer with its own thread, since a full pipe or a closed terminal must not reach the robot.
+
+    Within its block it also prints what the controller and the robot's driver log.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pipe_is_broken = False
+        self._printer = ThreadPoolExecutor(1, "taktd-console")
+
+    def say(self, text: str) -> None:
+        self._printer.submit(self._print, text, sys.stdout)
+
+    def warn(self, text: str) -> None:
+        self._printer.submit(self._print, text, sys.stderr)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        if not text.startswith("latched until resume()"):  # The run says that itself, and how an operator resumes.
+            self.warn(text)
+
+    def __enter__(self) -> "RunConsole":
+        root = logging.getLogger()
+        self._replaced, root.handlers = root.handlers, [self]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger().handlers = self._replaced
+        self._printer.shutdown()
+
+    def _print(self, text: str, stream: TextIO) -> None:
+        """Any other failure stays in the future, which nobody reads: there is nowhere left to report it."""
+        try:
+            stream.write(printable(text) + "\n")  # In one piece, since a driver may print too.
+            stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            self.pipe_is_broken |= error.errno == errno.EPIPE
+            # The pipe or terminal is gone for good, and Python's last flush would replace the exit status with 120.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from taktd.robots import Command, Controller, TaktdError
 from taktd.robots.control.binding import STALL_S
 from taktd.robots.lerobot import Wiring
-from taktd.runtime.driving.console import Console
-from taktd.runtime.driving.hardware import Hardware, Reading, own_words
-from taktd.runtime.driving.operator import Operator
-from taktd.runtime.driving.sender import Sender, Why
-from taktd.runtime.driving.way_back import Pose, WayBack
+from taktd.runtime.driving.hardware import Hardware, Reading, driver_message
+from taktd.runtime.driving.operator import Operator, RunConsole
+from taktd.runtime.driving.return_path import Pose, ReturnPath
+from taktd.runtime.driving.sender import CommandReason, CommandSender
 from taktd.runtime.errors import StartupError
 
 _SHOWN_EVERY_S = 1.0
@@ -25,13 +24,15 @@ _BUS_PATIENCE_S, _SETTLING_S = 2.0, 2.0
 
 
 @dataclass
-class Session:
+class DrivingSession:
+    """One run of a robot, from connecting to disconnecting."""
+
     hardware: Hardware
     wiring: Wiring
     controller: Controller
-    sender: Sender
+    sender: CommandSender
     operator: Operator
-    console: Console
+    console: RunConsole
     dry_run: bool
     returns: bool
     problems: list[str] = field(default_factory=list)
@@ -44,16 +45,16 @@ class Session:
 
     def run(self, seconds: float) -> None:
         """However it ends, the last command is a stopping one."""
-        ending = Why("stop", "error", "an unexpected error")
+        ending = CommandReason("stop", "error", "an unexpected error")
         try:
             self.hardware.connect()
             self._start = self._median_pose(lambda: self.hardware.read(_FIRST_READ_TIMEOUT_S))
             ending = self._drive(seconds)
         except StartupError as error:
             self.problems.append(str(error))
-            ending = Why("stop", "error", str(error))
+            ending = CommandReason("stop", "error", str(error))
         except BaseException as error:
-            ending = Why("stop", "error", repr(error))
+            ending = CommandReason("stop", "error", repr(error))
             raise
         finally:
             try:
@@ -62,15 +63,15 @@ class Session:
             finally:
                 self._disconnect()
 
-    def _drive(self, seconds: float) -> Why:
+    def _drive(self, seconds: float) -> CommandReason:
         for _ in self.controller.ticks(seconds):
             captured_s = time.monotonic()
             # A read may be slow, so a signal is looked for before it and after it.
             observation = None if self.operator.endings else self._observe()
             if self.operator.endings:
-                return Why("stop", "signal", self.operator.endings[0].name)
+                return CommandReason("stop", "signal", self.operator.endings[0].name)
             if self.console.pipe_is_broken:
-                return Why("stop", "output_closed", "nothing reads the run's output any more")
+                return CommandReason("stop", "output_closed", "nothing reads the run's output any more")
             self._obey_operator(observation)
             was_latched = self._command is not None and self._command.latched
             try:
@@ -78,10 +79,10 @@ class Session:
             except TaktdError as cause:  # There is no position to hold yet.
                 raise StartupError(str(cause)) from cause
             self._command, self._has_moved = command, self._has_moved or not command.holding
-            why = Why("control", command.reason, command.detail, command.latched, command.clamped)
+            why = CommandReason("control", command.reason, command.detail, command.latched, command.clamped)
             self.sender.send(self.wiring.action(command), self._measured, why)
             self._show(command, was_latched)
-        return Why("stop", "time_up", f"{seconds:g} s have passed")
+        return CommandReason("stop", "time_up", f"{seconds:g} s have passed")
 
     def _observe(self) -> dict[str, object] | Exception:
         """A lost packet is one tick's hold. If it goes on, the controller latches."""
@@ -108,7 +109,7 @@ class Session:
         # It counts only for a latch that has been shown.
         if self._command is None or not self._command.latched:
             return
-        refusal = own_words(observation) if isinstance(observation, Exception) else None
+        refusal = driver_message(observation) if isinstance(observation, Exception) else None
         if refusal is None:
             try:
                 self.controller.resume()
@@ -128,7 +129,7 @@ class Session:
             self._shown_s = time.monotonic()
             self.console.say(f"would send {_listing(self.sender.last)}")
 
-    def _finish(self, ending: Why) -> None:
+    def _finish(self, ending: CommandReason) -> None:
         command = self._command
         if command and command.latched:
             self.problems.append(f"the robot was stopped: {_for_operator(command.detail)}")
@@ -154,7 +155,7 @@ class Session:
 
     def _return(self) -> bool:
         """Whether the arm arrived. The last command is again a stopping one."""
-        ending = Why("stop", "error", "the return failed")
+        ending = CommandReason("stop", "error", "the return failed")
         astray: Pose | None = {}
         try:
             way = self._plan_return()
@@ -164,20 +165,22 @@ class Session:
             if (astray := self._settle(way)) == {}:
                 self._follow(way.gripper_poses())
             if self.operator.insists:
-                ending, astray = Why("stop", "second_signal", self.operator.insists.name), {}
+                ending, astray = CommandReason("stop", "second_signal", self.operator.insists.name), {}
             elif astray is None:
-                ending = Why("stop", "unconfirmed", "the return was sent, but the arm cannot be read")
+                ending = CommandReason("stop", "unconfirmed", "the return was sent, but the arm cannot be read")
             elif astray:
-                ending = Why("stop", "blocked", f"the arm did not reach its starting pose: it is at {_listing(astray)}")
+                ending = CommandReason(
+                    "stop", "blocked", f"the arm did not reach its starting pose: it is at {_listing(astray)}"
+                )
                 self.problems.append(f"{ending.detail}. Is something in its way?")
             else:
-                ending = Why("stop", "returned", "the return is complete")
+                ending = CommandReason("stop", "returned", "the return is complete")
         finally:
             # A blocked joint is told to stay where it is, or it would go on pushing.
             self.sender.stop(self._measured, ending, _BUS_PATIENCE_S, astray or {})
         return ending.reason == "returned"
 
-    def _plan_return(self) -> WayBack:
+    def _plan_return(self) -> ReturnPath:
         try:
             pose = self._median_pose(self.hardware.read_motors)
         except StartupError as error:
@@ -185,11 +188,15 @@ class Session:
             self._measured, pose = None, self.sender.last
         limits = dict(zip(self.wiring.joints, self.controller.limits.joints, strict=True))
         joints = {name: limits[name] for name in self._start}
-        return WayBack(joints, self._start, self.sender.last, pose, self.controller.hz)
+        return ReturnPath(joints, self._start, self.sender.last, pose, self.controller.hz)
 
     def _follow(self, poses: Iterator[Pose]) -> None:
         """A late tick or a failed command makes the way slower, and never a step longer."""
-        why, sent_s, failed_reads = Why("return", "returning", ""), time.monotonic(), 0 if self._measured else _READINGS
+        why, sent_s, failed_reads = (
+            CommandReason("return", "returning", ""),
+            time.monotonic(),
+            0 if self._measured else _READINGS,
+        )
         pose = next(poses, None)
         for _ in self.controller.ticks():
             if pose is None or self.operator.insists:
@@ -203,7 +210,7 @@ class Session:
             if failed_reads < _READINGS:  # Reads that fail may do so slowly.
                 failed_reads = 0 if self._read_pose() else failed_reads + 1
 
-    def _settle(self, way: WayBack) -> Pose | None:
+    def _settle(self, way: ReturnPath) -> Pose | None:
         """The joints that have not arrived after a wait, or None if the arm cannot be read."""
         astray: Pose | None = None
         for _ in self.controller.ticks(_SETTLING_S):
@@ -234,14 +241,14 @@ class Session:
                 self._measured = self.wiring.measured(reading)
             except Exception as cause:
                 if (failures := failures + 1) == _READINGS:
-                    raise StartupError(f"cannot read the robot: {own_words(cause)}") from cause
+                    raise StartupError(f"cannot read the robot: {driver_message(cause)}") from cause
         return {name: statistics.median(pose[name] for pose in poses) for name in poses[0]}
 
     def _disconnect(self) -> None:
         try:
             self.hardware.disconnect()
         except Exception as error:
-            self.problems.append(f"cannot disconnect from the robot: {own_words(error)}")
+            self.problems.append(f"cannot disconnect from the robot: {driver_message(error)}")
 
 
 def _for_operator(detail: str) -> str:

@@ -1,28 +1,31 @@
-"""Every combination of the conditions, on the same episodes."""
+"""A sweep: every combination of the conditions on the same episodes, and its results."""
 
 import atexit
 import itertools
+import math
 import multiprocessing
 import signal
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
+from taktd.engines.bundle.manifest import Precision, Tolerance
 from taktd.engines.progress import Progress
 from taktd.robots import Client
 from taktd.robots.errors import failure
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import TASKS
 from taktd.runtime.errors import StartupError
-from taktd.runtime.evaluation.cells import SMOOTHNESS, Cell, Result, wilson_interval
-from taktd.runtime.evaluation.episode import Outcome, bind_to_simulator, run_episode
+from taktd.runtime.evaluation.episodes import SMOOTHNESS, Cell, EpisodeOutcome, bind_to_simulator, run_episode
 from taktd.runtime.launch import launch_daemon
-from taktd.runtime.measuring.metering import await_idle_power, settled_energy
+from taktd.runtime.measuring.energy import await_idle_power, settled_energy
 
 if TYPE_CHECKING:
     from taktd.robots.sim.robot import SimRobot
@@ -30,10 +33,46 @@ if TYPE_CHECKING:
 # Real time does not count, so a large model may take as long as it needs.
 _TIMEOUT_S = 600.0
 _EPISODES_PER_BATCH = 25
+_Z_95 = 1.959963984540054
+
+
+# Here the closed loop is the judge, so only a broken conversion is refused.
+_ANYTHING_SANE = Tolerance(action_max_sigma=10, action_rms_sigma=1, latent_drift=1)
+
+
+# The first of these that varies goes along a plot's axis.
+_AXES = {
+    "delay_ticks": "delay (ticks)",
+    "horizon": "horizon (rows)",
+    "mode": "mode",
+    "model": "model",
+    "control": "control",
+}
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """The figures of one cell, over all its episodes."""
+
+    cell: Cell
+    episodes: int
+    successes: int
+    wilson_95: tuple[float, float]
+    successes_by_task: dict[str, int]
+    mean_ticks: float | None
+    """Of the successful episodes."""
+    seam_jump_sigma: float | None
+    seam_step_sigma: float | None
+    step_sigma: float | None
+    starved_ticks: int
+    energy: dict[str, Any]
+    """As health gives it for a model, with `j_per_success`: all episodes' joules over the successful ones."""
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The values of each condition, and the seeds on which every combination is run."""
+
     bundles: Sequence[Path]
     scenes: Sequence[str]
     controls: Sequence[str]
@@ -46,7 +85,7 @@ class Sweep:
     emulate: bool = False
     sysfs: Path = Path("/sys")
 
-    def run(self, processes: int, progress: Progress) -> list[Result]:
+    def run(self, processes: int, progress: Progress) -> list[CellResult]:
         require_simulator()
         progress("Starting the daemon")
         with ExitStack() as stack:
@@ -71,7 +110,7 @@ class Sweep:
             pending = [[pool.submit(_run_batch, daemon.endpoint, cell, seeds) for seeds in batches] for cell in cells]
             results = []
             for number, futures in enumerate(pending, 1):
-                outcomes: list[Outcome] = []
+                outcomes: list[EpisodeOutcome] = []
                 for future in futures:
                     progress(f"Cell {number} of {len(cells)}: {len(outcomes)} of {len(self.seeds)} episodes")
                     while wait([future], timeout=1).not_done:
@@ -101,6 +140,63 @@ class Sweep:
             )
 
 
+def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+    pull = _Z_95**2
+    centre = (successes + pull / 2) / (trials + pull)
+    half = _Z_95 * math.sqrt(successes * (trials - successes) / trials + pull / 4) / (trials + pull)
+    return max(centre - half, 0.0), min(centre + half, 1.0)
+
+
+def sim_policy(precision: Precision, steps: int | None, for_gpu: bool, scratch: Path, progress: Progress) -> Path:
+    """The built-in policy at that precision and number of solver steps.
+
+    One that is not shipped is made in `scratch`.
+    """
+    if steps is None and (precision == "fp32" or (precision in SIM_POLICY and not for_gpu)):
+        return SIM_POLICY[precision]
+    from taktd.engines.convert.convert import convert
+    from taktd.engines.convert.options import CPU_PRECISIONS, ConvertOptions
+
+    name = f"sim-policy-{precision}" + (f"-{steps}-steps" if steps else "")
+    progress(f"Making {name}")
+    options = ConvertOptions(
+        precision,
+        None if precision == "fp32" else SIM_CALIBRATION,
+        tolerance=_ANYTHING_SANE,
+        only_for="gpu" if for_gpu or precision not in CPU_PRECISIONS else "cpu",
+        times_kernels=False,
+        solver_steps=steps,
+    )
+    return convert(str(SIM_POLICY["fp32"]), scratch / name, options)[0].folder
+
+
+def plot_sweep(results: Sequence[CellResult], path: Path) -> None:
+    """Draws success with its interval, one panel for each scene."""
+    from matplotlib.figure import Figure
+
+    cells = [asdict(result.cell) for result in results]
+    along, *in_label = [name for name in _AXES if len({cell[name] for cell in cells}) > 1] or ["delay_ticks"]
+    scenes = list(dict.fromkeys(cell["scene"] for cell in cells))
+    figure = Figure(figsize=(5 * len(scenes), 3.6), layout="constrained")
+    for scene, panel in zip(scenes, figure.subplots(1, len(scenes), sharey=True, squeeze=False)[0], strict=True):
+        curves: defaultdict[str, list[CellResult]] = defaultdict(list)
+        for cell, result in zip(cells, results, strict=True):
+            if cell["scene"] == scene:
+                label = ", ".join(f"horizon {cell[name]}" if name == "horizon" else cell[name] for name in in_label)
+                curves[label.replace("$", r"\$")].append(result)
+        for label, points in curves.items():
+            x = [getattr(point.cell, along) for point in points]
+            (line,) = panel.plot(x, [100 * point.successes / point.episodes for point in points], "o-", label=label)
+            low, high = ([100 * point.wilson_95[side] for point in points] for side in (0, 1))
+            panel.vlines(x, low, high, line.get_color(), alpha=0.5)
+        panel.set(title=f"{scene} (simulated)", xlabel=_AXES[along], ylim=(0, 102), xticks=x)
+        panel.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("success (%), with 95% interval")
+    if in_label:
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
+    figure.savefig(path, dpi=110)
+
+
 @contextmanager
 def _simulators(processes: int) -> Iterator[ProcessPoolExecutor]:
     others = multiprocessing.active_children()
@@ -127,19 +223,19 @@ def _robot_of_this_process() -> "SimRobot":
     return robot
 
 
-def _run_batch(endpoint: str, cell: Cell, seeds: range) -> list[Outcome]:
+def _run_batch(endpoint: str, cell: Cell, seeds: range) -> list[EpisodeOutcome]:
     with Client(endpoint, _TIMEOUT_S) as client:
         description = client.describe_model(cell.model)
         return [run_episode(_robot_of_this_process(), client, description, cell, seed) for seed in seeds]
 
 
-def _summarize(cell: Cell, outcomes: Sequence[Outcome], energy: dict[str, Any]) -> Result:
+def _summarize(cell: Cell, outcomes: Sequence[EpisodeOutcome], energy: dict[str, Any]) -> CellResult:
     def mean(values: list[Any]) -> float | None:
         return fmean(values) if values else None
 
     won = [outcome for outcome in outcomes if outcome.succeeded]
     is_metered_whole = energy["chunks"] == sum(outcome.chunks for outcome in outcomes)
-    return Result(
+    return CellResult(
         cell=cell,
         episodes=len(outcomes),
         successes=len(won),

@@ -10,15 +10,15 @@ import numpy as np
 
 from taktd.robots import Chunk, Client, Encoded, Imagined, RobotStatus, Segmentation
 from taktd.robots.observations import made_up_observation
-from taktd.runtime.measuring.metering import await_idle_power, settled_energy
+from taktd.runtime.measuring.energy import await_idle_power, settled_energy
 from taktd.telemetry.latency import percentiles_ms
 
-Answer = Chunk | Segmentation | Encoded | Imagined
+TimedReply = Chunk | Segmentation | Encoded | Imagined
 _TOTALS = ("round_trip_ms", "transfer_ms", "queue_ms", "decode_ms", "engine_ms")
 
 
 def bench(client: Client, model: str | None, task: str, requests: int, warmup: int) -> dict[str, Any]:
-    """One request at a time, back to back."""
+    """Times a model with one request at a time, back to back."""
     description, robot = client.describe_model(model), RobotStatus(f"bench {secrets.token_hex(3)}")
     observation = made_up_observation(description["inputs"], task)
     ask = _request_for(client, description, observation)
@@ -42,7 +42,7 @@ def bench(client: Client, model: str | None, task: str, requests: int, warmup: i
 
 def _request_for(
     client: Client, description: dict[str, Any], observation: dict[str, Any]
-) -> Callable[[RobotStatus | None], Answer]:
+) -> Callable[[RobotStatus | None], TimedReply]:
     """One chunk, one new frame's masks, or one encoding with 8 imagined steps if the model has dynamics."""
     model, dynamics = description["name"], description.get("dynamics")
     if description["kind"] == "policy":
@@ -59,7 +59,7 @@ def _request_for(
 
 
 def gpu_figures(folder: Path, result: dict[str, Any], without_graphs: dict[str, Any]) -> dict[str, Any]:
-    """From two runs of `bench` on this machine's GPU, whose daemons have ended."""
+    """The gain from CUDA graphs and the bandwidth floor, from two runs of `bench` whose daemons have ended."""
     from taktd.engines.backends.cuda import bandwidth
     from taktd.engines.bundle.store import open_bundle
 
@@ -78,7 +78,7 @@ def gpu_figures(folder: Path, result: dict[str, Any], without_graphs: dict[str, 
     }
 
 
-def summarize(chunks: Sequence[Answer]) -> dict[str, Any]:
+def summarize(chunks: Sequence[TimedReply]) -> dict[str, Any]:
     timings = [chunk.timing for chunk in chunks]
     return {
         "requests": len(timings),

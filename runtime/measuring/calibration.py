@@ -28,7 +28,7 @@ _RECORDED_BEHIND_S = 3.0
 
 
 def record_run(client: Client, monitor: Monitor, sysfs: Path, seconds: float, progress: Progress) -> Run:
-    """`monitor` must be watching everything."""
+    """Runs the workload and records the sensors. `monitor` must be watching everything."""
     steps, load = plan_steps(seconds, random.Random()), _Load()
     infer = partial(client.predict, made_up_observation(client.describe_model()["inputs"]))
     infer()

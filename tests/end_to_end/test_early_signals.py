@@ -18,7 +18,7 @@ sys.addaudithook(lambda event, details: event == "import" and details[0] == modu
 from taktd.runtime.cli import main
 main()
 """
-MOMENTS = pytest.mark.parametrize("module", ["typer", "numpy", "taktd.runtime.serving.daemon", "onnxruntime"])
+MOMENTS = pytest.mark.parametrize("module", ["typer", "numpy", "taktd.runtime.daemon.daemon", "onnxruntime"])
 
 
 def signalled(module, number, *arguments):

@@ -13,6 +13,7 @@ from support import LEROBOT, ROOT, assert_lerobots_actions, assert_refused, lero
 from support.gpu import GPU_BACKENDS, TOY_OBSERVATION, toy_bundle, toy_onnx
 from support.service import point, reload
 from taktd.engines.backends.tensorrt.plan_cache import read_entry, write_entry
+from taktd.engines.progress import Activity, Progress
 from taktd.robots import Client, ModelError
 from taktd.runtime.launch import launch_daemon
 
@@ -52,6 +53,14 @@ def test_a_poisoned_context_is_answered_and_then_ends_the_process(gpu_processes,
         assert raised.value.code == "device_lost"
         assert daemon.process.wait(30) == 1
         assert "error: the GPU's context is lost" in daemon.log.read_text()
+
+
+def test_whoever_launches_a_daemon_is_told_of_its_builds_and_of_nothing_else(gpu_processes, tmp_path):
+    events, bundle = [], toy_bundle(tmp_path / "toy")
+    with launch_daemon([f"arm={bundle}", "--backend=tensorrt"], progress=Progress(events.append)) as daemon:
+        logged = daemon.log.read_text().splitlines()
+    assert {event.activity for event in events} == {Activity.BUILDING_ENGINE}
+    assert [event.text for event in events] == [line for line in logged if line.startswith("arm: Building")]
 
 
 def test_build_spares_the_daemon_the_work_and_health_tells_of_a_failed_capture(gpu_processes, gpu_bundle):

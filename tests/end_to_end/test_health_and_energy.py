@@ -24,7 +24,7 @@ from taktd.robots.observations import made_up_observation
 from taktd.robots.sim.tasks import CAMERA
 from taktd.runtime.cli import health
 from taktd.runtime.launch import launch_daemon
-from taktd.runtime.measuring import metering
+from taktd.runtime.measuring.energy import await_idle_power, settled_energy
 from taktd.telemetry.metrics import DESCRIPTIONS
 
 NAME = "=SUM(1)\n\x1b[2J[b]left"
@@ -76,12 +76,12 @@ def test_a_robots_joules_reach_health_the_report_the_metrics_and_bench(fp32_bund
         drawing_with_load(sysfs, daemon.process.pid),
     ):
         description = client.describe_model()
-        metering.await_idle_power(client, description)
+        await_idle_power(client, description)
         for number in range(60):
             client.predict(observation, robot=RobotStatus(NAME, 30, 60_000, 8 * number, episode=number // 30))
         with pytest.raises(TaktdError):
             client.predict({})
-        (energy,) = metering.settled_energy(client, [(description, NAME)])
+        (energy,) = settled_energy(client, [(description, NAME)])
         assert (energy["chunks"], energy["boundary"], energy["origin"]) == (60, "module", "integrated")
         assert energy["j_per_action"] == pytest.approx(energy["active_j"] / (59 * 8)) and energy["active_j"] > 0
 
@@ -192,12 +192,12 @@ def test_segmenters_and_world_models_have_accounts_of_their_own(tmp_path):
         drawing_with_load(sysfs, daemon.process.pid),
     ):
         _, segmenter, world = client.describe()["models"]
-        metering.await_idle_power(client, segmenter)
+        await_idle_power(client, segmenter)
         observation = made_up_observation(world["inputs"])
         for _ in range(40):
             client.segment(observation[CAMERA])
             client.imagine(observation, np.zeros((16, 4)), frames=True)
-        accounts = metering.settled_energy(client, [(segmenter, None), (world, None)])
+        accounts = settled_energy(client, [(segmenter, None), (world, None)])
     assert [account["chunks"] for account in accounts] == [40, 40]
     assert all(account["active_j"] > 0 for account in accounts)
 

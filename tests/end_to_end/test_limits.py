@@ -16,11 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import wait_until
 from support.service import TAG, connected, offset_of, outcome, port_of, raw_request
 from taktd.robots import Client, UnavailableError
-from taktd.runtime.config.sources import Sources
+from taktd.runtime.config.sources import SettingsSources
 from taktd.runtime.launch import launch_daemon
-from taktd.runtime.network.access import Access
-from taktd.runtime.network.peers import SPARE_CONNECTIONS
-from taktd.runtime.serving.server import Server
+from taktd.runtime.protocols.access import Access
+from taktd.runtime.protocols.peers import SPARE_CONNECTIONS
+from taktd.runtime.protocols.server import Server
 
 # ZMTP 3.0 (RFC 23): the greeting with no security, and the READY of a DEALER.
 _HANDSHAKE = b"\xff" + bytes(8) + b"\x7f\x03\x00NULL" + bytes(48) + b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
@@ -101,7 +101,7 @@ def test_large_replies_that_are_not_read_are_bounded_by_their_size():
         def handle(self, frames, peer, admit, send):
             send([TAG, bytes(2**24)])
 
-    settings, places = Sources().read()
+    settings, places = SettingsSources().read()
     with Server() as server:
         server.listen(["tcp://127.0.0.1:0"], Access(settings, places), 4)
         (listener,), sent = server.listeners, 0

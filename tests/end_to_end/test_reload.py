@@ -99,7 +99,10 @@ def test_models_come_and_go_together_or_not_at_all_and_an_unchanged_one_stays(ec
         damaged_weights(bundle)
         configure(kept=echo(1), swapped=echo(4), added=bundle)
         assert (reload(daemon, client)["reload"]["failed"], offset_of(client, model="swapped")) == (1, 2)
-        for top, phrase in (("bnid = 1\n", "line 1: bnid: unknown key; the nearest is 'bind'"), ("", "names no model")):
+        for top, phrase in (
+            ("bnid = 1\n", "taktd.toml: bnid: unknown key; the nearest is 'bind'"),
+            ("", "names no model"),
+        ):
             configure(top)
             assert phrase in reload(daemon, client)["reload"]["error"]
 

@@ -9,7 +9,7 @@ import pytest
 
 from doubles.gpu import ORIN
 from support import taktd
-from taktd.runtime.doctor import machine, software
+from taktd.runtime import doctor
 
 NVPMODEL = """# < POWER_MODEL ID=id_num NAME=mode_name >
 < POWER_MODEL ID=0 NAME=15W >
@@ -51,7 +51,7 @@ def test_a_jetson_whose_gpu_does_not_answer_has_one(orin):
 
 def test_a_working_jetson(gpu, orin):
     gpu.set(**ORIN, providers="cpu")
-    text = said(software.examine_software(orin, {"cuda-bindings": "12.9.1", "pycuda": "2026.1"}))
+    text = said(doctor.examine_software(orin, {"cuda-bindings": "12.9.1", "pycuda": "2026.1"}))
     for line in (
         "ok driver: for CUDA 12.6",
         "Orin, sm_87, 8.6 GB, shared",
@@ -67,7 +67,7 @@ def test_a_desktop_with_only_a_driver_and_the_rtx_extra(gpu, tmp_path, monkeypat
     gpu.set(providers="cpu")
     for module in ("tensorrt", "taktd.engines.backends.cuda.pycuda_device"):
         monkeypatch.setitem(sys.modules, module, None)
-    text = said(software.examine_software(tmp_path, {"cuda-bindings": "13.4.4", "tensorrt-rtx-cu13": "1.7.1.116"}))
+    text = said(doctor.examine_software(tmp_path, {"cuda-bindings": "13.4.4", "tensorrt-rtx-cu13": "1.7.1.116"}))
     assert "ok backend tensorrt-rtx: works, with TensorRT-RTX 1.7.1.116 through cuda-bindings" in text
     assert "problem" not in text and "warning" not in text
 
@@ -79,10 +79,10 @@ def test_f26_a_closed_device_node_names_its_group(orin, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: path != node)
     group = grp.getgrgid(node.stat().st_gid).gr_name
     assert f"may not open /dev/nvmap, whose group is {group} / Run `sudo usermod -aG {group}" in said(
-        machine.permissions(orin)
+        doctor.permissions(orin)
     )
     node.chmod(0o600)
-    assert "udev rule" in said(machine.permissions(orin))
+    assert "udev rule" in said(doctor.permissions(orin))
 
 
 def test_a_desktop_without_the_uvm_node(tmp_path):
@@ -92,36 +92,36 @@ def test_a_desktop_without_the_uvm_node(tmp_path):
     assert "problem  device nodes: /dev/nvidia-uvm is missing" in result.stdout
     assert "sudo nvidia-modprobe -u -c 0" in result.stdout
     write(tmp_path, "dev/nvidia-uvm")
-    assert [item.status for item in machine.permissions(tmp_path)] == ["ok"]
+    assert [item.status for item in doctor.permissions(tmp_path)] == ["ok"]
 
 
 @pytest.mark.parametrize("unseen", ["etc/nv_tegra_release", "dev/nvmap"])
 def test_an_orin_needs_no_uvm_node(orin, unseen):
     write(orin, "dev/nvidiactl")
     (orin / unseen).unlink()
-    assert [item.status for item in machine.permissions(orin)] == ["ok"]
+    assert [item.status for item in doctor.permissions(orin)] == ["ok"]
 
 
 @pytest.mark.parametrize("device", ["17000000.gpu", "gpu-gpc-0"])
 def test_a_clock_that_may_fall_between_requests(orin, device):
     write(orin, f"sys/class/devfreq/{device}/max_freq", "1020000000\n")
-    assert "clocks" not in [item.subject for item in machine.jetpack(orin)]
+    assert "clocks" not in [item.subject for item in doctor.jetpack(orin)]
     write(orin, f"sys/class/devfreq/{device}/min_freq", "306000000\n")
-    text = said(machine.jetpack(orin))
+    text = said(doctor.jetpack(orin))
     assert "warning clocks: the GPU's clock may fall from 1020 to 306 MHz" in text and "sudo jetson_clocks" in text
     write(orin, f"sys/class/devfreq/{device}/min_freq", "1020000000\n")
-    assert "ok clocks: the GPU's clock is held at 1020 MHz" in said(machine.jetpack(orin))
+    assert "ok clocks: the GPU's clock is held at 1020 MHz" in said(doctor.jetpack(orin))
 
 
 def test_jetpack_and_the_power_mode(orin):
-    assert "warning power mode: 25W caps the clocks" in said(machine.jetpack(orin))
+    assert "warning power mode: 25W caps the clocks" in said(doctor.jetpack(orin))
     write(orin, "var/lib/nvpmodel/status", "pmode:0000 fmode:quiet")
-    assert "15W caps the clocks / For the lowest latency" in said(machine.jetpack(orin))
-    assert "sudo nvpmodel -m 2" in said(machine.jetpack(orin))
+    assert "15W caps the clocks / For the lowest latency" in said(doctor.jetpack(orin))
+    assert "sudo nvpmodel -m 2" in said(doctor.jetpack(orin))
     write(orin, "var/lib/nvpmodel/status", "pmode:0002")
-    assert "ok power mode: MAXN_SUPER" in said(machine.jetpack(orin))
+    assert "ok power mode: MAXN_SUPER" in said(doctor.jetpack(orin))
     write(orin, "etc/nv_tegra_release", "# R35 (release), REVISION: 4.1")
-    assert "has no TensorRT 10.3 / Install JetPack 6.1" in said(machine.jetpack(orin))
+    assert "has no TensorRT 10.3 / Install JetPack 6.1" in said(doctor.jetpack(orin))
 
 
 @pytest.mark.parametrize(
@@ -141,14 +141,14 @@ def test_jetpack_and_the_power_mode(orin):
 )
 def test_clashes(gpu, orin, packages, phrase):
     gpu.set(**ORIN)
-    assert phrase in said(software.examine_software(orin, packages))
+    assert phrase in said(doctor.examine_software(orin, packages))
 
 
 def test_a_virtual_environment_that_hides_jetpacks_tensorrt(gpu, orin, monkeypatch):
     gpu.set(**ORIN, providers="cpu")
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     write(orin, "usr/lib/python3.10/dist-packages/tensorrt/__init__.py")
-    text = said(software.examine_software(orin, {}))
+    text = said(doctor.examine_software(orin, {}))
     assert "problem TensorRT: JetPack's is installed" in text and "problem backend tensorrt" in text
 
 
@@ -157,10 +157,10 @@ def test_a_driver_that_was_updated_while_running(gpu, tmp_path):
     write(
         tmp_path, "proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27"
     )
-    assert "Reboot." in said(software.examine_software(tmp_path, {}))
-    assert "ok driver: 580.65.06, for CUDA 13.0" in said(software.examine_software(tmp_path, {}))
+    assert "Reboot." in said(doctor.examine_software(tmp_path, {}))
+    assert "ok driver: 580.65.06, for CUDA 13.0" in said(doctor.examine_software(tmp_path, {}))
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     monkeypatch.setenv("TAKTD_CACHE_DIR", str(write(tmp_path, "file") / "cache"))
-    assert "builds at every start / Set TAKTD_CACHE_DIR" in said([machine.cache()])
+    assert "builds at every start / Set TAKTD_CACHE_DIR" in said([doctor.engine_cache()])

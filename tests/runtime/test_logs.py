@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from taktd.runtime.supervision.logs import LineFormatter, RepeatFilter
+from taktd.runtime.logs import LineFormatter, RepeatFilter
 
 
 class Journal:

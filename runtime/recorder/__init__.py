@@ -1,1 +1,0 @@
-"""The flight recorder, which writes what engines/verify/recording reads."""

@@ -1,1 +1,0 @@
-"""The daemon's I/O thread: its life, its sockets, and its answer to each message."""

@@ -1,1 +1,0 @@
-"""Living under systemd: its notifications, its journal and the unit."""
