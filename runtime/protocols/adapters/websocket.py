@@ -35,10 +35,10 @@ _HANDSHAKE_S, _LAST_REPLIES_S, _STARTING_POLL_S = 5.0, 1.0, 0.1
 _VLA_EVAL_VERSION = 1
 
 
-class _Connection:
-    """One connection. Its messages are taken one at a time, so a flood only fills the sender's own buffers."""
+class _WebSocketClient:
+    """One connected client. Its messages are taken one at a time, so a flood fills only its own buffers."""
 
-    def __init__(self, connection: ServerConnection, adapter: ProtocolAdapter, asking: set["_Connection"]) -> None:
+    def __init__(self, connection: ServerConnection, adapter: ProtocolAdapter, asking: set["_WebSocketClient"]) -> None:
         self.connection, self._peer, self._asking = connection, Peer(-1, time.monotonic()), asking
         self.session, self.heard_s = AdapterSession(adapter, self._peer.number), time.monotonic()
 
@@ -87,7 +87,7 @@ class WebSocketListener:
             if hasattr(socket, name):
                 self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), seconds)
         self.endpoint = f"{adapter.settings.bind.rpartition(':')[0]}:{self._socket.getsockname()[1]}"
-        self._clients, self._asking = set[_Connection](), set[_Connection]()
+        self._clients, self._asking = set[_WebSocketClient](), set[_WebSocketClient]()
         self._refusals: Counter[str] = Counter()
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, name=f"taktd-{adapter.name}", daemon=True)
@@ -156,7 +156,7 @@ class WebSocketListener:
         return connection.respond(status, f"refused: {why}\n")
 
     async def _serve_client(self, connection: ServerConnection) -> None:
-        self._clients.add(client := _Connection(connection, self._adapter, self._asking))
+        self._clients.add(client := _WebSocketClient(connection, self._adapter, self._asking))
         try:
             await self._converse(client)
         except ConnectionClosed:
@@ -166,7 +166,7 @@ class WebSocketListener:
             self._asking.discard(client)
 
 
-async def _serve_openpi(client: _Connection) -> None:
+async def _serve_openpi(client: _WebSocketClient) -> None:
     """Serves openpi's client. The server speaks first, and an error ends the connection."""
     settings = client.session.adapter.settings
     before: dict[str, float] = {}
@@ -204,7 +204,7 @@ def _observation_in(observation: Mapping[Any, Any], instruction_key: str) -> Cli
     )
 
 
-async def _serve_vla_eval(client: _Connection) -> None:
+async def _serve_vla_eval(client: _WebSocketClient) -> None:
     """Serves Allen AI's vla-eval harness."""
     episode = _VlaEvalEpisode(client)
     while True:
@@ -226,7 +226,7 @@ async def _serve_vla_eval(client: _Connection) -> None:
 class _VlaEvalEpisode:
     """The chunk and the history of a vla-eval client, which asks for one action at each step."""
 
-    def __init__(self, client: _Connection) -> None:
+    def __init__(self, client: _WebSocketClient) -> None:
         self._client, self._settings = client, client.session.adapter.settings
         self._rows: deque[Array] = deque()
         self._flags: dict[str, Any] = {}
