@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import zmq
 
-from taktd.engines.bundle.store import open_bundle
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.cases import case_files, read_case
 from taktd.robots import Chunk, Client
 from taktd.runtime.launch import launch_daemon

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.engines.families.checkpoint.interface import Hints
 from taktd.robots import Command, Controller
 from taktd.robots.control.modes import DEFAULT_MODE

@@ -14,8 +14,7 @@ from taktd.robots import Client
 from taktd.robots.control.surprise import Stretch, WorldFacts
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, HZ, LABELS
-from taktd.runtime.evaluation.cells import Cell
-from taktd.runtime.evaluation.episode import bind_to_simulator, run_episode
+from taktd.runtime.evaluation.episodes import Cell, bind_to_simulator, run_episode
 from taktd.runtime.launch import launch_daemon
 
 require_simulator()

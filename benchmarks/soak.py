@@ -21,10 +21,9 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from taktd.engines.backends import select_backend
+from taktd.engines.backends.base import select_backend
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.bundle.description import describe
-from taktd.engines.bundle.store import open_bundle
+from taktd.engines.kinds.registry import describe, open_bundle
 from taktd.engines.model import Model
 from taktd.robots import Client
 from taktd.robots.observations import made_up_observation

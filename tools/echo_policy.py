@@ -4,8 +4,6 @@ Every row is state + offset + 0.001 * noise + 0.001 * the frame's mean level, wi
 A first joint above LOOPS_FROM makes it loop a thousand times for each unit more, so it can be made slow, or hang.
 """
 
-from taktd.engines.convert.pipeline import convert
-from taktd.engines.convert.options import ConvertOptions
 import tempfile
 from pathlib import Path
 
@@ -13,6 +11,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.robots import Joint, Limits
 
 CAMERA, STATE = "observation.images.top", "observation.state"

@@ -18,10 +18,11 @@ from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
-from taktd.engines.backends import GPU_BACKENDS
+from taktd.engines.backends.registry import GPU_BACKENDS
 from taktd.engines.builtin import SIM_POLICY
-from taktd.engines.bundle.store import Bundle, open_bundle
+from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import EngineError
+from taktd.engines.kinds.registry import open_bundle
 
 ROOT = Path(__file__).resolve().parents[1]
 TAKTD = [sys.executable, "-m", "taktd.runtime"]

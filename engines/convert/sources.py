@@ -108,7 +108,7 @@ class BundleSource(Source):
         if not (options.quantizes or options.solver_steps) or options.hints != Hints():
             raise CheckpointError(
                 f"{folder} is a bundle already. Only a lower --precision or fewer --solver-steps can be made of it, "
-                "with --calibration, --cases, --tolerance and --for; for anything else, convert its checkpoint or manifest."
+                "with --calibration, --cases, --tolerance and --for; for anything else, convert its checkpoint."
             )
         if isinstance(manifest.spec, PolicySpec) and manifest.spec.encoder:
             raise CheckpointError(f"{folder} needs an encoder, which only its .toml manifest names. Convert that.")

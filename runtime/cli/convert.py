@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from taktd.runtime.cli.compile_report import check_after_converting
-from taktd.runtime.cli.options import PoliciesOption, Precision
+from taktd.runtime.cli.options import PoliciesOption, PrecisionChoice
 from taktd.runtime.cli.output import megabytes, print_line, progress
 from taktd.runtime.cli.verify import describe_errors
 
@@ -38,7 +38,7 @@ def convert(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE_HELP)],
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The folder to create.")],
     precision: Annotated[
-        Precision | None, typer.Option(help="The arithmetic of the linear layers. Default: fp32.")
+        PrecisionChoice | None, typer.Option(help="The arithmetic of the linear layers. Default: fp32.")
     ] = None,
     only_for: Annotated[
         TargetName | None, typer.Option("--for", help="Leave out the variant for the other kind of device.")
@@ -137,7 +137,7 @@ def convert(
             "docs/segmentation.md and docs/world-models.md show the others."
         )
     options = ConvertOptions(
-        precision=(precision or Precision.fp32).value,
+        precision=(precision or PrecisionChoice.fp32).value,
         calibration=calibration,
         cases=cases,
         tolerance=_limits(_pairs(tolerance, "--tolerance")),

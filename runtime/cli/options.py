@@ -24,7 +24,9 @@ else:
     BackendName = Enum("BackendName", {name.replace("-", "_"): name for name in BACKEND_CHOICES}, type=str)
 
 
-class Precision(str, Enum):
+class PrecisionChoice(str, Enum):
+    """The values of --precision."""
+
     fp32 = "fp32"
     fp16 = "fp16"
     int8 = "int8"
@@ -71,7 +73,7 @@ ProfilesOption = Annotated[
 
 
 def check_output(path: Path, flag: str) -> None:
-    """Before the work, which may take an hour."""
+    """Refuses a path that cannot be written, before work that may take an hour."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise typer.BadParameter(f"expected a file in a writable folder; got {path}", param_hint=flag)
 

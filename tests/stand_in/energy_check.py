@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from stand_in.rig import NotRun
 from support import read_policy_case
 from taktd.engines.builtin import SIM_POLICY
-from taktd.runtime.measuring.metering import await_idle_power, settled_energy
+from taktd.runtime.measuring.energy import await_idle_power, settled_energy
 from taktd.telemetry.monitor import Monitor
 from taktd.telemetry.sensors.domain import SensorError
 from taktd.telemetry.sensors.nvml import Nvml

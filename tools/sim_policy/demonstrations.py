@@ -9,7 +9,7 @@ import numpy as np
 from taktd.robots.sim.robot import SimRobot
 from taktd.robots.sim.scenes import Vector
 from taktd.robots.sim.tasks import CAMERA, STATE, TASKS
-from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
+from taktd.runtime.evaluation.episodes import FIRST_TRAINING_SEED
 from tools.sim_policy.expert import TOP_SPEED_M_S, expert_action
 
 CHUNK_ROWS = 32

@@ -7,7 +7,7 @@ from PIL import Image
 
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, STATE, TASKS
-from taktd.runtime.demo.stages import RECORDED_FRAMES, RECORDED_STATES
+from taktd.runtime.demo.scenarios import RECORDED_FRAMES, RECORDED_STATES
 
 
 def main() -> None:

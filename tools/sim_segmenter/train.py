@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from taktd.engines.builtin import SIM_SEGMENTER
-from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
+from taktd.engines.convert.pipeline import convert
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, LABELS
-from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
+from taktd.runtime.evaluation.episodes import FIRST_TRAINING_SEED
 from tools.sim_segmenter.network import SIZE_PX, Segmenter
 from tools.training import export, optimize
 

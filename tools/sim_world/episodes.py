@@ -4,7 +4,7 @@ import numpy as np
 
 from taktd.robots.sim.robot import SimRobot
 from taktd.robots.sim.tasks import CAMERA
-from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
+from taktd.runtime.evaluation.episodes import FIRST_TRAINING_SEED
 from tools.sim_policy.wandering import wander
 
 FRAME_EVERY_TICKS = 4

@@ -9,7 +9,7 @@ from taktd.robots.control.modes import MODES
 from taktd.robots.control.pacing import next_slot
 from taktd.robots.control.plan import Plan
 from taktd.robots.control.verdict import Verdict
-from taktd.runtime.evaluation.cells import EVALUATED_MODES
+from taktd.runtime.evaluation.episodes import EVALUATED_MODES
 
 GAPLESS = ["async", "ensemble", "rtc"]
 
