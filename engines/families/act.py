@@ -10,14 +10,14 @@ from pydantic import PositiveInt, field_validator
 from taktd.engines.arrays import Floats
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.blocks import layers, resnet
-from taktd.engines.families.blocks.image import camera_frames
-from taktd.engines.families.checkpoint.config import NoEffect, NormalizationMode, OnlyCamerasAndState
-from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.blocks.inputs import camera_frames
+from taktd.engines.families.blocks.vision import RESNET_NAMED, ResNet, ResNetName, resnet_grid
+from taktd.engines.families.checkpoint.config import Hints, NoEffect, NormalizationMode, OnlyCamerasAndState
+from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import processors_without_text
-from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.families.checkpoint.weights import read_weights
+from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.kinds.policy.spec import ImageSize, PolicySpec, Solver
@@ -26,12 +26,14 @@ _NORM_EPS = 1e-5
 _ENSEMBLE_DECAY = 0.01
 
 
-class _Config(OnlyCamerasAndState):
+class ActConfig(OnlyCamerasAndState):
+    """Every field of LeRobot 0.6.1's ACT configuration, with its default."""
+
     normalization_mapping: dict[str, NormalizationMode] = dict.fromkeys(("VISUAL", "STATE", "ACTION"), "MEAN_STD")
     n_obs_steps: Literal[1] = 1
     chunk_size: PositiveInt = 100
     n_action_steps: PositiveInt = 100
-    vision_backbone: resnet.ResNetName = "resnet18"
+    vision_backbone: ResNetName = "resnet18"
     replace_final_stride_with_dilation: Literal[False, 0] = False
     pre_norm: bool = False
     dim_model: PositiveInt = 512
@@ -61,38 +63,40 @@ class _Config(OnlyCamerasAndState):
         return decay
 
 
-def read(source: Source, hints: Hints) -> Recipe:
-    config = parse(_Config, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
+def read(source: Repository, hints: Hints) -> Recipe:
+    config = parse(ActConfig, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
     if config.n_action_steps > config.chunk_size or config.dim_model % config.n_heads or config.dim_model % 4:
         problem = "n_action_steps must be at most chunk_size, and dim_model a multiple of n_heads and of 4"
         raise CheckpointError(f"{source.name}/config.json: {problem}")
     tensors = read_weights(source, config, hints)
-    interface = Interface(source, config, processors_without_text(source, config, tensors), hints)
-    action = interface.action(config.chunk_size, config.n_action_steps)
+    io = PolicyIO(source, config, processors_without_text(source, config, tensors), hints)
+    action = io.action(config.chunk_size, config.n_action_steps)
     action = action.model_copy(update={"ensembled": config.temporal_ensemble_coeff is not None})
     # One whole step, from wherever the solver starts.
-    spec = interface.spec_without_text(action, Solver(steps=1, step_size=1, noise_law="none", width=action.size))
+    spec = io.spec_without_text(action, Solver(steps=1, step_size=1, noise_law="none", width=action.size))
     if action.ensembled:
-        interface.notes.append("It was set up for temporal ensembling, which only a Controller does.")
+        io.notes.append("It was set up for temporal ensembling, which only a Controller does.")
     tensors.skip(r"model\.vae_encoder.*")
-    model = _Model(tensors / "model", config, spec)
+    model = ActModel(tensors / "model", config, spec)
     stages = [
         StageRecipe("vision", "encode", model.vision_graph),
         StageRecipe("encoder", "encode", model.encoder_graph),
         StageRecipe("decoder", "step", model.decoder_graph),
     ]
-    return policy_recipe("act", spec, {}, stages, tensors, interface.notes)
+    return policy_recipe("act", spec, {}, stages, tensors, io.notes)
 
 
 @dataclass(frozen=True)
-class _Model:
-    tensors: Tensors
-    config: _Config
+class ActModel:
+    """ACT's three networks: vision for the cameras, the transformer's encoder, and its decoder."""
+
+    tensors: Weights
+    config: ActConfig
     spec: PolicySpec
 
     def vision_graph(self, portable: bool) -> Graph:
         graph, width = Graph.new("vision", portable=portable), self.config.dim_model
-        backbone, views = resnet.ResNet(graph, self.tensors / "backbone", resnet.NAMED), []
+        backbone, views = ResNet(graph, self.tensors / "backbone", RESNET_NAMED), []
         for index, size in enumerate(self.spec.camera_sizes):
             x = backbone(camera_frames(graph, self.spec, index), size.height, size.width)
             views.append(graph.reshape(x, 1, backbone.channels, -1))
@@ -145,12 +149,12 @@ class _Model:
         graph.output("velocity", graph.op("Sub", x, graph.input("noisy_actions", chunk)), chunk)
         return graph
 
-    def _residual(self, graph: Graph, x: Value, norm: Tensors, branch: "partial[Value]") -> Value:
+    def _residual(self, graph: Graph, x: Value, norm: Weights, branch: "partial[Value]") -> Value:
         normed = partial(layers.layer_norm, graph, tensors=norm, width=self.config.dim_model, eps=_NORM_EPS)
         return graph.op("Add", x, branch(normed(x))) if self.config.pre_norm else normed(graph.op("Add", x, branch(x)))
 
     def _attend(
-        self, graph: Graph, layer: Tensors, places: Value, memory: tuple[Value, Value] | None, x: Value
+        self, graph: Graph, layer: Weights, places: Value, memory: tuple[Value, Value] | None, x: Value
     ) -> Value:
         """Queries and keys are told the positions, and values are not. `memory` has the keys and the values."""
         width, heads = self.config.dim_model, self.config.n_heads
@@ -162,21 +166,21 @@ class _Model:
         y = layers.full_attention(graph, query, key, value, heads, width // heads)
         return layers.linear(graph, y, layer / "out_proj", (width, width), bias=True)
 
-    def _attend_among_equals(self, graph: Graph, layer: Tensors, x: Value) -> Value:
+    def _attend_among_equals(self, graph: Graph, layer: Weights, x: Value) -> Value:
         """The decoder starts with the same token in every place, so any weights give that token's value."""
         width = self.config.dim_model
         weight, bias = layer.take("in_proj_weight", 3 * width, width), layer.take("in_proj_bias", 3 * width)
         value = layers.affine(graph, x, weight[2 * width :], bias[2 * width :], quantizable=False)
         return layers.linear(graph, value, layer / "out_proj", (width, width), bias=True, quantizable=False)
 
-    def _mix(self, graph: Graph, layer: Tensors, x: Value) -> Value:
+    def _mix(self, graph: Graph, layer: Weights, x: Value) -> Value:
         width, inner = self.config.dim_model, self.config.dim_feedforward
         x = layers.linear(graph, x, layer / "linear1", (inner, width), bias=True)
         x = graph.op(self.config.feedforward_activation.capitalize(), x)
         return layers.linear(graph, x, layer / "linear2", (width, inner), bias=True)
 
     def _positions(self) -> Floats:
-        """Of the latent, the state and each camera's cells."""
+        """The position embeddings of the latent, the state and each camera's cells."""
         width = self.config.dim_model
         learnt = self.tensors.take("encoder_1d_feature_pos_embed.weight", 2, width)
         return np.concatenate([learnt, *(_cell_positions(size, width) for size in self.spec.camera_sizes)])
@@ -185,7 +189,7 @@ class _Model:
 def _cell_positions(size: ImageSize, width: int) -> Floats:
     """The row's waves and then the column's, each with sines and cosines in turn."""
     wavelengths = 10_000 ** (np.arange(width // 4) / (width // 4))
-    grid = resnet.feature_grid(size.height, size.width)
+    grid = resnet_grid(size.height, size.width)
     turns = np.meshgrid(*((np.arange(count) + 1) / (count + 1e-6) for count in grid), indexing="ij")
     radians = 2 * np.pi * np.stack(turns, -1)[..., None] / wavelengths
     return np.stack([np.sin(radians), np.cos(radians)], -1).reshape(-1, width).astype(np.float32)

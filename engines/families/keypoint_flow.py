@@ -8,15 +8,18 @@ from pydantic import PositiveFloat, PositiveInt
 
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.blocks import instruction, layers
-from taktd.engines.families.blocks.image import resize_graph
-from taktd.engines.families.checkpoint.config import PolicyConfig, Strict
-from taktd.engines.families.checkpoint.interface import Hints, Interface
-from taktd.engines.families.checkpoint.processors import Processors, TokenizerStep, embedded_normalizers
-from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.families.checkpoint.statistics import EMBEDDED_PATTERN
-from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.families.checkpoint.weights import read_weights
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.blocks.inputs import resize_graph, token_ids, tokens_present
+from taktd.engines.families.checkpoint.config import Hints, PolicyConfig, Strict
+from taktd.engines.families.checkpoint.policy_io import PolicyIO
+from taktd.engines.families.checkpoint.processors import (
+    EMBEDDED_PATTERN,
+    Processors,
+    TokenizerStep,
+    embedded_normalizers,
+)
+from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.policy.spec import Images, Instruction, PolicySpec, Solver
@@ -24,7 +27,9 @@ from taktd.engines.kinds.policy.spec import Images, Instruction, PolicySpec, Sol
 _NORM_EPS = 1e-5
 
 
-class Sizes(Strict):
+class KeypointFlowSizes(Strict):
+    """The widths and depths of the network, which its training script shares."""
+
     convolutions: list[tuple[PositiveInt, PositiveInt, PositiveInt]]
     """Channels, kernel and stride. Each channel of the last one becomes a keypoint."""
     keypoint_range: PositiveFloat
@@ -40,30 +45,32 @@ class Sizes(Strict):
         return [channels for channels, _, _ in self.convolutions]
 
 
-class _Config(PolicyConfig):
-    sizes: Sizes
+class KeypointFlowConfig(PolicyConfig):
+    """The config.json that the built-in policy's training script writes."""
+
+    sizes: KeypointFlowSizes
     chunk_size: PositiveInt
     n_action_steps: PositiveInt
     num_steps: PositiveInt
     tokenizer_max_length: PositiveInt
 
 
-def read(source: Source, hints: Hints) -> Recipe:
-    config = parse(_Config, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
+def read(source: Repository, hints: Hints) -> Recipe:
+    config = parse(KeypointFlowConfig, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
     tensors = read_weights(source, config, hints)
     tokenizer = TokenizerStep(tokenizer_name=source.name, max_length=config.tokenizer_max_length)
-    interface = Interface(source, config, Processors({}, "", tokenizer, *embedded_normalizers(config, tensors)), hints)
+    io = PolicyIO(source, config, Processors({}, "", tokenizer, *embedded_normalizers(config, tensors)), hints)
     tensors.skip(EMBEDDED_PATTERN)
-    cameras = interface.cameras(config.cameras)
+    cameras = io.cameras(config.cameras)
     if len(cameras) != 1 or cameras[0].trained_size is None:
         raise CheckpointError(f"{source.name}/config.json: keypoint_flow needs one camera, of a known size")
-    action = interface.action(config.chunk_size, config.n_action_steps)
+    action = io.action(config.chunk_size, config.n_action_steps)
     spec = PolicySpec(
         cameras=cameras,
         images=Images(size=cameras[0].trained_size, fit="pad_top_left"),
-        state=interface.state(),
+        state=io.state(),
         instruction=Instruction(name="task", tokenizer="tokenizer.json", max_tokens=tokenizer.max_length, ending=""),
-        rename=interface.rename(),
+        rename=io.rename(),
         action=action,
         solver=Solver(steps=config.num_steps, step_size=-1 / config.num_steps, noise_law="normal", width=action.size),
         joint_convention=None,
@@ -74,12 +81,10 @@ def read(source: Source, hints: Hints) -> Recipe:
         StageRecipe("context", "encode", partial(_context_graph, tensors, config.sizes, spec)),
         StageRecipe("step", "step", partial(_step_graph, tensors, config.sizes, spec)),
     ]
-    return policy_recipe(
-        "keypoint_flow", spec, source.json("tokenizer.json"), stages, tensors, interface.notes, "pytorch"
-    )
+    return policy_recipe("keypoint_flow", spec, source.json("tokenizer.json"), stages, tensors, io.notes, "pytorch")
 
 
-def _vision_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:
+def _vision_graph(tensors: Weights, sizes: KeypointFlowSizes, spec: PolicySpec, portable: bool) -> Graph:
     graph = Graph.new("vision", portable=portable)
     height, width, inputs = spec.images.size.height, spec.images.size.width, 3
     x = graph.input("pixels", [1, inputs, height, width])
@@ -96,13 +101,13 @@ def _vision_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bo
     return graph
 
 
-def _context_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:
+def _context_graph(tensors: Weights, sizes: KeypointFlowSizes, spec: PolicySpec, portable: bool) -> Graph:
     graph = Graph.new("context", portable=portable)
     keypoints = graph.input("keypoints", [1, 1, 2 * sizes.channels[-1]])
     table = tensors.take("words.weight", sizes.vocabulary, sizes.word_width)
-    words = layers.embedding(graph, instruction.token_ids(graph, spec), table)
+    words = layers.embedding(graph, token_ids(graph, spec), table)
     if portable:
-        present = graph.op("Cast", instruction.tokens_present(graph, spec), to=ir.DataType.FLOAT)
+        present = graph.op("Cast", tokens_present(graph, spec), to=ir.DataType.FLOAT)
         words = graph.op("Mul", words, graph.reshape(present, -1, 1))
     words = graph.op("ReduceSum", words, ints(1))
     x = graph.op("Concat", keypoints, words, graph.input("state", [1, 1, spec.state.size]), axis=-1)
@@ -114,7 +119,7 @@ def _context_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: b
     return graph
 
 
-def _step_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool) -> Graph:
+def _step_graph(tensors: Weights, sizes: KeypointFlowSizes, spec: PolicySpec, portable: bool) -> Graph:
     """The network predicts the finished chunk, and the velocity is the straight line from there."""
     graph = Graph.new("step", portable=portable)
     width, values = sizes.width, spec.action.rows * spec.action.size
@@ -135,7 +140,7 @@ def _step_graph(tensors: Tensors, sizes: Sizes, spec: PolicySpec, portable: bool
     return graph
 
 
-def _blocks(graph: Graph, x: Value, tensors: Tensors, count: int, width: int) -> Value:
+def _blocks(graph: Graph, x: Value, tensors: Weights, count: int, width: int) -> Value:
     for block in (tensors / index for index in range(count)):
         y = layers.layer_norm(graph, x, block / "norm", width, _NORM_EPS)
         y = layers.silu(graph, layers.linear(graph, y, block / "up", (width, width), bias=True))

@@ -11,19 +11,20 @@ from taktd.engines.bundle.background_spec import Dynamics, Latent, Vector, World
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.blocks import layers
-from taktd.engines.families.blocks.image import normalized_frame, normalized_vector
-from taktd.engines.families.checkpoint.config import ACTION, STATE, Feature, NoEffect, PolicyConfig
-from taktd.engines.families.checkpoint.interface import Hints, Interface
+from taktd.engines.families.blocks.inputs import normalized_frame, normalized_vector
+from taktd.engines.families.checkpoint.config import ACTION, STATE, Feature, Hints, NoEffect, PolicyConfig
+from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import (
+    EMBEDDED_PATTERN,
     NO_TOKENIZER,
     PREPROCESSOR,
+    Normalizer,
     Processors,
     embedded_normalizers,
     read_processors,
 )
-from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.families.checkpoint.statistics import EMBEDDED_PATTERN, Normalizer
-from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, latent_space_of
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.kinds.policy.spec import Action, ImageSize
@@ -37,7 +38,9 @@ _OF_PLANNING_AND_TRAINING = """n_action_repeats horizon n_action_steps q_ensembl
     advantage_scaling pi_coeff temporal_decay_coeff target_model_momentum optimizer_lr""".split()  # noqa: SIM905
 
 
-class _Config(PolicyConfig):
+class TdmpcConfig(PolicyConfig):
+    """The fields of LeRobot's TD-MPC configuration that shape the world model."""
+
     n_obs_steps: Literal[1] = 1
     image_encoder_hidden_dim: PositiveInt
     state_encoder_hidden_dim: PositiveInt
@@ -47,7 +50,7 @@ class _Config(PolicyConfig):
     @field_validator("input_features")
     @classmethod
     def _has_state_and_camera(cls, features: dict[str, Feature]) -> dict[str, Feature]:
-        """Unlike a policy, it may do without a camera."""
+        """Unlike a policy, a world model may do without a camera."""
         cameras = [feature.shape for feature in features.values() if feature.type == "VISUAL"]
         others = {name: feature.shape for name, feature in features.items() if feature.type != "VISUAL"}
         if len(cameras) > 1 or any(len(shape) != 3 or shape[0] != 3 for shape in cameras):
@@ -57,19 +60,19 @@ class _Config(PolicyConfig):
         return features
 
 
-def read(source: Source, hints: Hints) -> Recipe:
+def read(source: Repository, hints: Hints) -> Recipe:
     hints.refuse_all_but("TD-MPC", "dataset", "fps", "joints", "action_space", "rename", "statistics", "unnormalized")
     fields = dict.fromkeys(_OF_PLANNING_AND_TRAINING, (NoEffect, None))
-    schema: type[_Config] = create_model("Config", __base__=_Config, **fields)  # type: ignore[call-overload]
+    schema: type[TdmpcConfig] = create_model("Config", __base__=TdmpcConfig, **fields)  # type: ignore[call-overload]
     config = parse(schema, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
-    tensors = Tensors(path := source.require("model.safetensors"))
+    tensors = Weights(path := source.require("model.safetensors"))
     tensors.skip(rf"model_target\..*|model\._pi\..*|model\._Qs\..*|{EMBEDDED_PATTERN}")
     if source.find(PREPROCESSOR):
         processors = read_processors(source, tokenizes=False)
     else:
         processors = Processors({}, "", NO_TOKENIZER, *embedded_normalizers(config, tensors))
-    interface, features = Interface(source, config, processors, hints), config.input_features
-    action, state, normalizer = interface.action(1, 1), interface.state(), interface.inputs
+    io, features = PolicyIO(source, config, processors, hints), config.input_features
+    action, state, normalizer = io.action(1, 1), io.state(), io.inputs
     vectors = [
         _vector(name, features[name].shape[0], state.names if name == STATE else None, normalizer)
         for name in _ENCODERS
@@ -82,7 +85,7 @@ def read(source: Source, hints: Hints) -> Recipe:
             if feature.type == "VISUAL"
         ],
         vectors=vectors,
-        rename=interface.rename(),
+        rename=io.rename(),
         latent=Latent(shape=[config.latent_dim], space=latent_space_of(path)),
         dynamics=Dynamics(
             action=Vector(name=ACTION, size=action.size, joints=action.names, statistics=action.statistics),
@@ -99,14 +102,16 @@ def read(source: Source, hints: Hints) -> Recipe:
         ),
         StageRecipe("dynamics", "dynamics", partial(_dynamics_graph, tensors / "model", config, action)),
     ]
-    return Recipe("tdmpc", spec, stages, tensors, interface.notes)
+    return Recipe("tdmpc", spec, stages, tensors, io.notes)
 
 
 def _vector(name: str, size: int, joints: list[str] | None, normalizer: Normalizer) -> Vector:
     return Vector(name=name, size=size, joints=joints, statistics=normalizer.statistics(name, size))
 
 
-def _encoder_graph(tensors: Tensors, config: _Config, spec: WorldSpec, normalizer: Normalizer, portable: bool) -> Graph:
+def _encoder_graph(
+    tensors: Weights, config: TdmpcConfig, spec: WorldSpec, normalizer: Normalizer, portable: bool
+) -> Graph:
     graph, latent, features = Graph.new("encoder", portable=portable), config.latent_dim, []
     for camera in spec.cameras:
         height, width, channels, weights = camera.size.height, camera.size.width, 3, tensors / "image_enc_layers"
@@ -133,7 +138,7 @@ def _encoder_graph(tensors: Tensors, config: _Config, spec: WorldSpec, normalize
     return graph
 
 
-def _dynamics_graph(tensors: Tensors, config: _Config, action: Action, portable: bool) -> Graph:
+def _dynamics_graph(tensors: Weights, config: TdmpcConfig, action: Action, portable: bool) -> Graph:
     graph, latent, width = Graph.new("dynamics", portable=portable), config.latent_dim, config.mlp_dim
     actions = normalized_vector(graph, "action", [_BATCH, action.size], action.scaling.offset, action.scaling.scale)
     x = graph.reshape(graph.op("Concat", graph.input("latent", [_BATCH, latent]), actions, axis=1), 1, _BATCH, -1)
@@ -147,7 +152,7 @@ def _dynamics_graph(tensors: Tensors, config: _Config, action: Action, portable:
 
 
 def _sequence(
-    graph: Graph, x: Value, tensors: Tensors, width: int, steps: Sequence[int | str], first: int = 0
+    graph: Graph, x: Value, tensors: Weights, width: int, steps: Sequence[int | str], first: int = 0
 ) -> Value:
     """A torch.nn.Sequential. A number is a linear layer of that width; one that takes the inputs stays in float."""
     for index, step in enumerate(steps, first):

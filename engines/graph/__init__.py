@@ -1,1 +1,1 @@
-"""Writing ONNX: a builder, layers, and blocks made of layers."""
+"""Writing ONNX graphs, and checking and rewriting them. Nothing here knows a model."""

@@ -19,6 +19,18 @@ Operand = ir.Value | Array | None
 
 ORT_DOMAIN = "com.microsoft"
 TENSORRT_DOMAIN = "trt"
+
+# What a family marks on its nodes, for quantization and tiling to read. Saved graphs keep these keys.
+QUANTIZABLE = "taktd.quantizable"
+"""Node metadata on each MatMul and Conv that quantization may replace."""
+SQUARE_ATTENTION = "taktd.square_attention"
+"""Node metadata on an attention that quantization may replace: its tokens, and a head's width."""
+HALVABLE = "taktd.halvable"
+"""Node metadata on work that gains from float16 and has no weights to quantize."""
+REORDERS_CHANNELS = "taktd.reorders_channels"
+"""Node metadata on a Gather that the product after it can do in its weights."""
+CACHED = "taktd.cached"
+"""Node metadata on an output that may pass to later stages in float16."""
 FLOAT32_ONLY = "taktd.float32_only"
 """Node metadata on arithmetic that must not be narrowed."""
 TOKEN_BY_TOKEN = "taktd.token_by_token"
@@ -39,7 +51,7 @@ def ints(*values: int) -> Array:
 
 
 class Graph:
-    """Appends nodes to a new graph, or to a saved one."""
+    """An ONNX graph, new or loaded, to which nodes are appended."""
 
     def __init__(self, model: ir.Model) -> None:
         self.ir = model.graph
@@ -61,7 +73,7 @@ class Graph:
 
     @property
     def portable(self) -> bool:
-        """For a GPU: fixed shapes, and none of the fused operators that only ONNX Runtime has."""
+        """Whether it is for a GPU: fixed shapes, and none of the fused operators that only ONNX Runtime has."""
         return ORT_DOMAIN not in self.ir.opset_imports
 
     def require_opset(self, version: int) -> None:
@@ -77,7 +89,7 @@ class Graph:
         return self.marking({TOKEN_BY_TOKEN: str(tokens)})
 
     def in_rows_of(self, node: ir.Node) -> AbstractContextManager[None]:
-        """For the nodes that take the place of `node`: they go token by token if it did."""
+        """The nodes that are added within take the place of `node`, and go token by token if it did."""
         return self.marking({key: value for key, value in node.metadata_props.items() if key == TOKEN_BY_TOKEN})
 
     def input(self, name: str, shape: Sequence[int | str], dtype: ir.DataType = ir.DataType.FLOAT) -> Value:
@@ -101,7 +113,7 @@ class Graph:
         return value
 
     def lazy_constant(self, compute: Callable[[], Array], shape: Sequence[int]) -> Value:
-        """Of float32. It is computed whenever it is read, so that a graph's weights are never all in memory."""
+        """A float32 constant that is computed whenever it is read, so that the weights are never all in memory."""
         name, dtype = self._fresh_name("constant"), ir.DataType.FLOAT
         tensor = ir.LazyTensor(lambda: ir.tensor(np.asarray(compute(), order="C")), dtype, ir.Shape(shape), name=name)
         value = ir.val(name, dtype, shape, const_value=tensor)
@@ -142,7 +154,7 @@ class Graph:
         return self.node("Scan", stacks, "", {"body": body, "num_scan_inputs": len(stacks)}, len(results))
 
     def replace(self, old: Value, new: Value) -> None:
-        """Wherever it is read, and as an output."""
+        """Put `new` in the place of `old`, wherever that is read and as an output."""
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         if new.is_graph_output():
             name, old.name = old.name, f"unused:{old.name}"

@@ -41,7 +41,7 @@ def emulate(graph: Graph) -> None:
 
 
 class _Emulator:
-    """Builds a twin of each node beside it. Halves and quantized levels are all held as float32."""
+    """A rewrite that builds a twin of each node beside it. Halves and quantized levels are all held as float32."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._op = graph, graph.op
@@ -71,7 +71,7 @@ class _Emulator:
         return self._op("Cast", value, to=_Type.FLOAT)
 
     def _folded(self, compute: Callable[..., Array], *constants: Value) -> Value:
-        """The result has the first one's shape."""
+        """A constant that is computed from others, and has the first one's shape."""
         tensors = [value.const_value for value in constants if value.const_value is not None]
         return self._graph.lazy_constant(lambda: compute(*(each.numpy() for each in tensors)), tensors[0].shape.numpy())
 

@@ -14,7 +14,7 @@ _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, 
 
 
 def infer_types(graph: Graph) -> list[str]:
-    """Returns what ONNX has against each node that does not fit. The nodes must be in order.
+    """Give each value its type and shape, and return ONNX's objections. The nodes must be in order.
 
     It goes node by node: ONNX's pass over a whole model would stop at TensorRT's own operators.
     """
@@ -31,7 +31,7 @@ def infer_types(graph: Graph) -> list[str]:
 
 
 def nodes_reading(graph: Graph, values: Iterable[Value]) -> list[ir.Node]:
-    """Those whose results depend on `values`. The nodes must be in order."""
+    """The nodes whose results depend on `values`. The nodes must be in order."""
     reached, nodes = set(values), []
     for node in graph.ir:
         if not reached.isdisjoint(node.inputs):

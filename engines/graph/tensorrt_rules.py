@@ -13,10 +13,10 @@ import onnx_ir as ir
 from taktd.engines.graph.builder import TENSORRT_DOMAIN, Graph, Value
 from taktd.engines.graph.inference import FP4_DYNAMIC_QUANTIZE, infer_types
 
-Version = tuple[int, int]
-OLDEST: Version = (10, 3)
-FIRST_WITH_FP4: Version = (10, 8)
-NEWEST: Version = (11, 4)
+TensorRtVersion = tuple[int, int]
+OLDEST: TensorRtVersion = (10, 3)
+FIRST_WITH_FP4: TensorRtVersion = (10, 8)
+NEWEST: TensorRtVersion = (11, 4)
 
 _Type = ir.DataType
 _OPERATORS = frozenset(
@@ -45,7 +45,7 @@ _TYPES = (*_QUANTIZED, _Type.FLOAT, _Type.FLOAT16, _Type.BFLOAT16, _Type.INT32, 
 _BLOCK_SIZES = {_Type.INT4: (64, 128), _Type.FLOAT4E2M1: (16,)}
 
 
-def violations(graph: Graph, version: Version = OLDEST) -> list[str]:
+def violations(graph: Graph, version: TensorRtVersion = OLDEST) -> list[str]:
     graph.ir.sort()
     found = [f"types or shapes do not fit at {problem}" for problem in infer_types(graph)]
     # Opset 21 came with INT4, and 23 with FP4.
@@ -57,7 +57,7 @@ def violations(graph: Graph, version: Version = OLDEST) -> list[str]:
     return found
 
 
-def _node_violations(node: ir.Node, version: Version) -> Iterator[str]:
+def _node_violations(node: ir.Node, version: TensorRtVersion) -> Iterator[str]:
     if node.op_type.startswith("Random"):
         yield "TensorRT ignores its seed; make the noise an input"
     elif not _is_supported(node, version):
@@ -69,7 +69,7 @@ def _node_violations(node: ir.Node, version: Version) -> Iterator[str]:
         yield from _quantization_violations(node)
 
 
-def _is_supported(node: ir.Node, version: Version) -> bool:
+def _is_supported(node: ir.Node, version: TensorRtVersion) -> bool:
     if node.domain == "" and node.op_type in _OPERATORS:
         return True
     first = {"": _LATER_OPERATORS, TENSORRT_DOMAIN: _OWN_OPERATORS}.get(node.domain, {}).get(node.op_type)

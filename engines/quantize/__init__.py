@@ -1,1 +1,1 @@
-"""From float32 graphs to integer kernels."""
+"""From float32 graphs to lower precisions: calibration, the CPU's and a GPU's formats, and what stays in float."""

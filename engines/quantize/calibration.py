@@ -11,8 +11,7 @@ import onnx_ir as ir
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.bundle.manifest import Stage
-from taktd.engines.families.blocks.layers import QUANTIZABLE
-from taktd.engines.graph.builder import Graph, Value, ints
+from taktd.engines.graph.builder import QUANTIZABLE, Graph, Value, ints
 from taktd.engines.kinds.policy.host import Session
 from taktd.engines.quantize.half import values_at_risk
 
@@ -21,7 +20,7 @@ _SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8
 
 @dataclass(frozen=True)
 class ChannelStatistics:
-    """One entry, or one column, per input channel of a product."""
+    """The inputs of one product in calibration, with one entry or one column for each channel."""
 
     peak: Floats
     mean: Floats
@@ -34,15 +33,19 @@ class ChannelStatistics:
 
 @dataclass(frozen=True)
 class ConvolutionRanges:
+    """The lowest and the highest value that went into a convolution in calibration, and that came out of it."""
+
     inputs: tuple[float, float]
     outputs: tuple[float, float]
 
 
 @dataclass(frozen=True)
 class StageStatistics:
+    """The values that calibration saw in one stage, by the names of its nodes."""
+
     products: dict[str, ChannelStatistics]
     peaks: dict[str, float]
-    """Of the values that float16 might have to hold. Only of a portable graph."""
+    """The peaks of the values that float16 might have to hold. Only a portable graph has them."""
     convolutions: dict[str, ConvolutionRanges] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
     """For each layer that can be quantized: how many tokens or pixels it gives in a run."""
@@ -65,7 +68,7 @@ def quantizable_layers(graph: Graph) -> dict[str, ir.Node]:
 
 
 def weight_shape(layer: ir.Node) -> tuple[int, int]:
-    """As a matrix of (in, out)."""
+    """The shape of a layer's weight, as a matrix of (in, out)."""
     weight = layer.inputs[1]
     assert weight is not None and weight.const_value is not None
     shape = weight.const_value.shape.numpy()
@@ -75,14 +78,14 @@ def weight_shape(layer: ir.Node) -> tuple[int, int]:
 def calibrate(
     stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[tuple[Stage, Session]]], object]
 ) -> dict[str, StageStatistics]:
-    """By stage name. `run` puts the calibration cases through the sessions that it is given."""
+    """Each stage's statistics, by its name. `run` puts the calibration cases through the sessions that it is given."""
     probes = [(stage, _ProbedSession(folder / stage.file)) for stage in stages]
     run(probes)
     return {stage.name: probe.statistics() for stage, probe in probes if probe.runs}
 
 
 class _ProbedSession:
-    """Runs a graph with more outputs, and keeps those to itself."""
+    """A session that runs a graph with more outputs, and keeps those to itself."""
 
     def __init__(self, path: Path) -> None:
         graph = Graph.load(path)

@@ -30,7 +30,7 @@ _BLOCK = len(_ROTATION)
 
 @dataclass(frozen=True)
 class Conditioning:
-    """x @ weight = inputs(x) @ weights(weight), with the weight as (in, out)."""
+    """A smoothing and a rotation of one product: x @ weight = inputs(x) @ weights(weight), for (in, out)."""
 
     divisor: Floats
     rotates: bool = False
@@ -68,7 +68,7 @@ class Conditioning:
 
 
 def smoothing_for(weight: Floats, channel_sizes: Floats, strength: float) -> Floats:
-    """At a strength of 0.5, each input channel and its row of weights come out equally large."""
+    """Each input channel's divisor. At a strength of 0.5, the channel and its weights come out equally large."""
     divisor = (_floored(channel_sizes) / _floored(np.sqrt(np.einsum("io,io->i", weight, weight)))) ** strength
     return np.asarray(divisor / np.median(divisor), np.float32)
 
@@ -83,7 +83,7 @@ def best_for_eight_bits(
     may_smooth: bool = True,
     may_rotate: bool = True,
 ) -> tuple[Conditioning, float]:
-    """And the rounding noise that it leaves in the result, as a share of a usual token's."""
+    """The best conditioning, and the rounding noise that it leaves in the result, as a share of a usual token's."""
     some = weight[:, :: -(-weight.shape[1] // _JUDGED_COLUMNS)]
     tokens, balanced = np.concatenate([seen.samples, seen.extremes]), smoothing_for(weight, seen.rms, 1)
 

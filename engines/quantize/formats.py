@@ -15,7 +15,9 @@ _SMALLEST_FP8 = 2.0**-9
 
 
 @dataclass(frozen=True)
-class Rounded:
+class RoundedWeight:
+    """A weight in one of a GPU's formats: its levels, and the scales that restore it."""
+
     levels: Array
     scale: Array
     restored: Floats
@@ -24,28 +26,28 @@ class Rounded:
 
 
 def half_scale(peak: Array, largest_level: int) -> Array:
-    """In float16, as the graph needs it, and rounded up so that the peak still fits. Never zero."""
+    """A scale in float16, as the graph needs it. It is rounded up so that the peak still fits, and is never zero."""
     exact = np.asarray(peak, np.float32) / np.float32(largest_level)
     rounded = exact.astype(np.float16)
     return np.where((rounded < exact) | (rounded == 0), np.nextafter(rounded, np.float16(np.inf)), rounded)
 
 
-def to_int8(weight: Floats) -> Rounded:
-    """A scale for each output channel."""
+def to_int8(weight: Floats) -> RoundedWeight:
+    """Round to INT8, with a scale for each output channel."""
     scale = half_scale(np.abs(weight).max(axis=0), INT8_MAX)
     levels = np.rint(weight / scale)
-    return Rounded(levels.astype(np.int8), scale, levels * scale)
+    return RoundedWeight(levels.astype(np.int8), scale, levels * scale)
 
 
-def to_fp8(weight: Floats) -> Rounded:
-    """One scale for all: the exponent does the rest."""
+def to_fp8(weight: Floats) -> RoundedWeight:
+    """Round to FP8, with one scale for all: the exponent does the rest."""
     scale = half_scale(np.abs(weight).max(), FP8_MAX)
     levels = (weight / scale.astype(np.float32)).astype(ml_dtypes.float8_e4m3fn)
-    return Rounded(levels, scale, levels.astype(np.float32) * scale.astype(np.float32))
+    return RoundedWeight(levels, scale, levels.astype(np.float32) * scale.astype(np.float32))
 
 
-def to_int4(weight: Floats, importance: Floats) -> Rounded:
-    """A scale for each block of inputs. `importance` is how much an error in each input's row matters."""
+def to_int4(weight: Floats, importance: Floats) -> RoundedWeight:
+    """Round to INT4, with a scale for each block of inputs. `importance` weighs an error in each input's row."""
     blocks = weight.reshape(-1, INT4_BLOCK, weight.shape[1])
     peak = np.abs(blocks).max(axis=1, keepdims=True)
 
@@ -55,14 +57,14 @@ def to_int4(weight: Floats, importance: Floats) -> Rounded:
     candidates = [half_scale(peak * np.float32(share), INT4_MAX).astype(np.float32) for share in _CLIPPINGS]
     scale = _best(candidates, [levels_at(scale) * scale - blocks for scale in candidates], importance)
     levels = levels_at(scale)
-    return Rounded(
+    return RoundedWeight(
         levels.reshape(weight.shape).astype(np.int8).astype(ml_dtypes.int4),
         scale[:, 0].astype(np.float16),
         (levels * scale).reshape(weight.shape),
     )
 
 
-def to_nvfp4(weight: Floats, importance: Floats, peak_levels: tuple[int, ...] = (FP4_MAX, 4)) -> Rounded:
+def to_nvfp4(weight: Floats, importance: Floats, peak_levels: tuple[int, ...] = (FP4_MAX, 4)) -> RoundedWeight:
     """E2M1 values with an FP8 scale for each block of inputs, under one float32 scale."""
     blocks = weight.reshape(-1, NVFP4_BLOCK, weight.shape[1])
     peak = np.abs(blocks).max(axis=1, keepdims=True)
@@ -81,7 +83,7 @@ def to_nvfp4(weight: Floats, importance: Floats, peak_levels: tuple[int, ...] = 
     # There is no level between 4 and 6, so some blocks are better off with their peak at 4.
     candidates = [block_scale(level) for level in peak_levels]
     scale = _best(candidates, [restored(scale) - blocks for scale in candidates], importance)
-    return Rounded(
+    return RoundedWeight(
         levels_at(scale).reshape(weight.shape),
         scale[:, 0].astype(ml_dtypes.float8_e4m3fn),
         restored(scale).reshape(weight.shape),

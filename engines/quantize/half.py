@@ -10,12 +10,18 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from taktd.engines.families.blocks.cache import CACHED
-from taktd.engines.families.blocks.layers import QUANTIZABLE
-from taktd.engines.families.blocks.portable import HALVABLE
-from taktd.engines.graph.builder import FLOAT32_ONLY, Graph, Value, constant_array, is_constant, reroute
+from taktd.engines.graph.builder import (
+    CACHED,
+    FLOAT32_ONLY,
+    HALVABLE,
+    QUANTIZABLE,
+    Graph,
+    Value,
+    constant_array,
+    is_constant,
+    reroute,
+)
 from taktd.engines.graph.inference import infer_types
-from taktd.engines.quantize.qdq import narrowed
 
 # float16 ends at 65,504, and the robot will see larger values than calibration did.
 MAX_PEAK = 65504 / 4
@@ -42,7 +48,7 @@ def caches_that_fit(graph: Graph, peaks: Mapping[str, float]) -> set[str]:
 
 
 def halve(graph: Graph, peaks: Mapping[str, float], half_tensors: Collection[str] = ()) -> None:
-    """`peaks` are those of `values_at_risk`. A node that touches a large one stays in float32.
+    """Narrow a graph to float16. `peaks` are those of `values_at_risk`, and a node that touches a large one stays.
 
     The inputs and outputs that `half_tensors` names become float16.
     """
@@ -74,6 +80,12 @@ def sum_in_float32(graph: Graph) -> None:
         for index, operand in enumerate(node.inputs):
             node.replace_input_with(index, graph.op("Cast", operand, to=ir.DataType.FLOAT))
         reroute(result, partial(narrowed, graph))
+
+
+def narrowed(graph: Graph, result: Value) -> Value:
+    """The float16 of a result that had that type until its operands became float32."""
+    result.type = ir.TensorType(ir.DataType.FLOAT)
+    return graph.op("Cast", result, to=ir.DataType.FLOAT16)
 
 
 def _is_quantized(weight: Value | None) -> bool:

@@ -19,7 +19,9 @@ _WORTHWHILE_GAIN = 0.9
 
 
 @dataclass(frozen=True)
-class Layer:
+class QuantizableLayer:
+    """A product, a convolution or an attention that may stay in float, with its cost in one request."""
+
     stage: str
     name: str
     operations: int
@@ -27,19 +29,21 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class _Group:
-    layers: Sequence[Layer]
+class _LayerGroup:
+    layers: Sequence[QuantizableLayer]
     variances: Array
     """The squares of the errors when only these are quantized. Those of the groups roughly add up."""
 
 
-Trial = Callable[[Sequence[Layer]], Array]
+Trial = Callable[[Sequence[QuantizableLayer]], Array]
 
 
-def find_plan(layers: Sequence[Layer], errors: Array, errors_with_only: Trial, errors_without: Trial) -> list[Layer]:
+def find_plan(
+    layers: Sequence[QuantizableLayer], errors: Array, errors_with_only: Trial, errors_without: Trial
+) -> list[QuantizableLayer]:
     """The layers to keep in float. `errors` are those with none kept."""
     groups, unplanned = _measured_groups(layers, errors_with_only, np.zeros_like(errors)), errors.max()
-    kept: list[Layer] = []
+    kept: list[QuantizableLayer] = []
     while group := _most_fragile(groups, int(errors.argmax()), kept, layers):
         before = sum(each.variances for each in groups)
         groups.remove(group)
@@ -50,20 +54,24 @@ def find_plan(layers: Sequence[Layer], errors: Array, errors_with_only: Trial, e
     return kept if kept and errors_without(kept).max() < _WORTHWHILE_GAIN * unplanned else []
 
 
-def _measured_groups(layers: Sequence[Layer], errors_with_only: Trial, unknown: Array) -> list[_Group]:
+def _measured_groups(layers: Sequence[QuantizableLayer], errors_with_only: Trial, unknown: Array) -> list[_LayerGroup]:
     """Halving the most harmful group again and again finds one fragile layer among hundreds in a few trials."""
-    groups = [_Group(layers, unknown)]
+    groups = [_LayerGroup(layers, unknown)]
     for _ in range(MOST_SPLITS):
         if not (divisible := [group for group in groups if len(group.layers) > 1]):
             break
         groups.remove(worst := max(divisible, key=lambda group: float(group.variances.max())))
         middle = len(worst.layers) // 2
-        groups += [_Group(half, errors_with_only(half) ** 2) for half in (worst.layers[:middle], worst.layers[middle:])]
+        groups += [
+            _LayerGroup(half, errors_with_only(half) ** 2) for half in (worst.layers[:middle], worst.layers[middle:])
+        ]
     return groups
 
 
-def _most_fragile(groups: Sequence[_Group], figure: int, kept: list[Layer], layers: Sequence[Layer]) -> _Group | None:
-    def harm(group: _Group) -> float:
+def _most_fragile(
+    groups: Sequence[_LayerGroup], figure: int, kept: list[QuantizableLayer], layers: Sequence[QuantizableLayer]
+) -> _LayerGroup | None:
+    def harm(group: _LayerGroup) -> float:
         return float(group.variances[figure]) / _cost(group.layers, layers)
 
     affordable = [group for group in groups if _cost([*kept, *group.layers], layers) <= _MOST_IN_FLOAT]
@@ -72,7 +80,7 @@ def _most_fragile(groups: Sequence[_Group], figure: int, kept: list[Layer], laye
     return best if best and harm(best) > _FRAGILE * usual else None
 
 
-def _cost(some: Collection[Layer], layers: Collection[Layer]) -> float:
+def _cost(some: Collection[QuantizableLayer], layers: Collection[QuantizableLayer]) -> float:
     """Their share of the arithmetic and of the memory, which count alike."""
     operations = sum(layer.operations for layer in some) / sum(layer.operations for layer in layers)
     return (operations + sum(layer.weights for layer in some) / sum(layer.weights for layer in layers)) / 2

@@ -1,15 +1,21 @@
-"""TensorRT-RTX's builder, for a GPU that need not be in this machine."""
+"""TensorRT-RTX's builder, for a GPU that need not be in this machine.
+
+A plan's kernels are read from the builder's verbose log. Without a GPU, nothing else lists them.
+"""
 
 import importlib.util
+import math
 import multiprocessing
+import re
 import sys
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from taktd.engines.convert.compiler.listing import CompiledKernel, kernels_in
 from taktd.engines.errors import BackendError, BundleError
 
 Architecture = Literal["sm86", "sm89", "sm120"]
@@ -18,6 +24,73 @@ Architecture = Literal["sm86", "sm89", "sm120"]
 _NO_DRIVER = "cudaError 35"
 _INSTALL = f"Run: {sys.executable} -m pip install 'taktd[rtx]'"
 _VARYING_SIZES = (1, 2, 4096)
+_LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+),(.*?)Outputs:(.*)$", re.MULTILINE)
+_TENSOR = re.compile(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)")
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|$)")
+_LAUNCHES_NOTHING = ("NoOp", "shape_call", "signal", "wait")
+_BITS = {"Double": 64, "Int64": 64, "Float": 32, "Int32": 32, "Half": 16, "BFloat16": 16, "Int4": 4, "FP4E2M1": 4}
+# NVFP4 comes first, since its scales are FP8.
+_NARROW_FORMATS = {"FP4E2M1": "nvfp4", "FP8": "fp8", "Int8": "int8"}
+
+
+class KernelTensor(NamedTuple):
+    """The size and type of a tensor that a kernel reads or writes."""
+
+    elements: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """One GPU kernel of a plan, as the builder's log lists it."""
+
+    name: str
+    is_generated: bool
+    """Made by the compiler for element-wise work and reductions, as opposed to a product or a convolution."""
+    reads: tuple[KernelTensor, ...]
+    writes: tuple[KernelTensor, ...]
+    nodes: frozenset[str]
+    """The ONNX nodes that it does some of."""
+
+    @property
+    def is_fused_attention(self) -> bool:
+        return "_mha" in self.name
+
+    @property
+    def traffic_bytes(self) -> float:
+        """The bytes that it moves: each tensor once, less a table's unread rows. Caches are ignored."""
+        looks_up = self.is_generated and "Gath" in self.name
+        most = max((tensor.elements for tensor in self.writes), default=0) if looks_up else math.inf
+        return sum(min(elements, most) * _BITS.get(dtype, 8) / 8 for elements, dtype in (*self.reads, *self.writes))
+
+    @property
+    def number_format(self) -> str:
+        """The format of its products. Both operands must arrive in it, except that INT4 is for weights alone."""
+        operands = Counter(dtype for elements, dtype in self.reads if elements > 1)
+        for dtype, name in _NARROW_FORMATS.items():
+            if operands[dtype] > 1 and not self.is_generated:
+                return name
+        if operands["Int4"] and not self.is_generated:
+            return "int4"
+        if operands["BFloat16"] > 1:
+            return "bf16"
+        return "fp16" if sum(operands[dtype] for dtype in ("Half", *_NARROW_FORMATS)) > 1 else "fp32"
+
+
+def kernels_in(log: str) -> list[CompiledKernel]:
+    return [
+        CompiledKernel(name, kind == "kgen", _tensors_in(reads), _tensors_in(rest), frozenset(_NODE.findall(rest)))
+        for name, kind, reads, rest in _LAYER.findall(log)
+        if kind not in _LAUNCHES_NOTHING
+    ]
+
+
+def _tensors_in(text: str) -> tuple[KernelTensor, ...]:
+    """The tensors that a part of the log lists. An axis that varies counts as one."""
+    return tuple(
+        KernelTensor(math.prod(abs(int(size)) for size in shape.split(",") if size), dtype)
+        for shape, dtype in _TENSOR.findall(text)
+    )
 
 
 def is_installed() -> bool:
@@ -25,7 +98,7 @@ def is_installed() -> bool:
 
 
 class Compiler:
-    """It builds in a process of its own, so that a crash is an error, and its logger is not a backend's."""
+    """TensorRT-RTX's builder in a process of its own, so that a crash is an error and its logger is no backend's."""
 
     def __init__(self) -> None:
         if not is_installed():

@@ -1,4 +1,8 @@
-"""Single layers. Activations are (batch, tokens, width); attention heads lie side by side in the width."""
+"""Single layers. Activations are (batch, tokens, width); attention heads lie side by side in the width.
+
+In a portable graph the fused layers are spelt out, in operators that TensorRT 10.3 and ONNX Runtime's CUDA provider
+both have.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,14 +12,18 @@ import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.arrays import Array, Floats
-from taktd.engines.families.blocks import portable
-from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Operand, Value, ints
-
-QUANTIZABLE = "taktd.quantizable"
-"""Node metadata on each MatMul and Conv that quantization may replace."""
-SQUARE_ATTENTION = "taktd.square_attention"
-"""Node metadata on an attention that quantization may replace: its tokens, and a head's width."""
+from taktd.engines.families.checkpoint.weights import Weights
+from taktd.engines.graph.builder import (
+    HALVABLE,
+    ORT_DOMAIN,
+    QUANTIZABLE,
+    REORDERS_CHANNELS,
+    SQUARE_ATTENTION,
+    Graph,
+    Operand,
+    Value,
+    ints,
+)
 
 
 def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quantizable: bool = True) -> Value:
@@ -27,7 +35,7 @@ def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quan
 def linear(
     graph: Graph,
     x: Value,
-    tensors: Tensors,
+    tensors: Weights,
     shape: tuple[int, int],
     *,
     bias: bool,
@@ -40,7 +48,7 @@ def linear(
 
 
 def linears(
-    graph: Graph, x: Value, tensors: Tensors, outputs: Mapping[str, int], width: int, *, bias: bool, spare: int = 0
+    graph: Graph, x: Value, tensors: Weights, outputs: Mapping[str, int], width: int, *, bias: bool, spare: int = 0
 ) -> Sequence[Value]:
     """Several Linears of one input as a single product, so that the input is packed or quantized once.
 
@@ -65,14 +73,14 @@ def convolve(
     pads: tuple[int, int] | None = None,
     quantizable: bool = True,
 ) -> Value:
-    """`pads` come before and after each axis. By default they keep the size."""
+    """A 2-D convolution. `pads` come before and after each axis, and by default they keep the size."""
     before, after = pads or (weight.shape[-1] // 2,) * 2
     return marked(
         graph.op("Conv", x, weight, bias, strides=[stride] * 2, pads=[before, before, after, after]), quantizable
     )
 
 
-def convolution(graph: Graph, x: Value, tensors: Tensors, shape: tuple[int, int, int, int], **options: Any) -> Value:
+def convolution(graph: Graph, x: Value, tensors: Weights, shape: tuple[int, int, int, int], **options: Any) -> Value:
     """A torch.nn.Conv2d, with the options of `convolve`."""
     return convolve(graph, x, tensors.take("weight", *shape), tensors.take("bias", shape[0]), **options)
 
@@ -92,23 +100,26 @@ def spare_columns(graph: Graph, width: int) -> int:
     return 16 if width % 1024 == 0 and not graph.portable else 0
 
 
-def layer_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
+def layer_norm(graph: Graph, x: Value, tensors: Weights, width: int, eps: float) -> Value:
     return graph.op("LayerNormalization", x, tensors.take("weight", width), tensors.take("bias", width), epsilon=eps)
 
 
 def standardized(graph: Graph, x: Value, groups: int, eps: float) -> Value:
-    """Each group of (batch, groups, values) to a mean of 0 and a variance of 1."""
+    """Bring each group of (batch, groups, values) to a mean of 0 and a variance of 1."""
     return graph.op("InstanceNormalization", x, np.ones(groups, np.float32), np.zeros(groups, np.float32), epsilon=eps)
 
 
-def rms_norm(graph: Graph, x: Value, tensors: Tensors, width: int, eps: float) -> Value:
+def rms_norm(graph: Graph, x: Value, tensors: Weights, width: int, eps: float) -> Value:
     return rms_scaled(graph, x, tensors.take("weight", width), eps)
 
 
 def rms_scaled(graph: Graph, x: Value, gain: Floats, eps: float) -> Value:
-    if graph.portable:
-        return portable.rms_norm(graph, x, gain, eps)
-    return graph.op("RMSNormalization", x, gain, epsilon=eps)
+    if not graph.portable:
+        return graph.op("RMSNormalization", x, gain, epsilon=eps)
+    with graph.in_float32():
+        mean_square = graph.op("ReduceMean", graph.op("Pow", x, np.array(2, np.float32)), ints(-1))
+        rms = graph.op("Sqrt", graph.op("Add", mean_square, np.array(eps, np.float32)))
+        return graph.op("Mul", graph.op("Div", x, rms), gain)
 
 
 def silu(graph: Graph, x: Value) -> Value:
@@ -122,7 +133,7 @@ def mish(graph: Graph, x: Value) -> Value:
 
 
 def zero_padded(graph: Graph, x: Value, shape: Sequence[int], pads: Mapping[int, tuple[int, int]]) -> Value:
-    """`pads` has, by axis, how many zeros come before and after."""
+    """`x` with zeros around it. `pads` has, by axis, how many zeros come before and after."""
     if not graph.portable:
         return graph.op("Pad", x, ints(*(pads.get(axis, (0, 0))[end] for end in (0, 1) for axis in range(len(shape)))))
     sizes = list(shape)
@@ -134,7 +145,7 @@ def zero_padded(graph: Graph, x: Value, shape: Sequence[int], pads: Mapping[int,
 
 
 def larger_of_pairs(graph: Graph, x: Value) -> Value:
-    """(rows, 2, width) to (rows, 1, width)."""
+    """The maximum over the middle axis, from (rows, 2, width) to (rows, 1, width)."""
     if graph.portable:  # In ONNX Runtime 1.23, the CUDA provider has no ReduceMax of this opset.
         return graph.op("Max", *graph.node("Split", (x, ints(1, 1)), "", {"axis": 1}, outputs=2))
     return graph.op("ReduceMax", x, ints(1))
@@ -152,7 +163,7 @@ def doubled_in_size(graph: Graph, x: Value, height: int, width: int) -> Value:
 def embedding(graph: Graph, ids: Value, table: Floats) -> Value:
     """Look rows up in a table, which is stored as bfloat16 when that loses nothing."""
     if graph.portable:  # GPUs before Ampere have no bfloat16.
-        return portable.product(graph, "Gather", table, ids)
+        return _halvable(graph, "Gather", table, ids)
     halved = table.astype(ml_dtypes.bfloat16)
     stored = halved if np.array_equal(halved.astype(np.float32), table) else table
     return graph.op("Cast", graph.op("Gather", stored, ids), to=ir.DataType.FLOAT)
@@ -163,7 +174,7 @@ def full_attention(
 ) -> Value:
     """Every token sees every token. The CPU's kernel works in tiles and never holds the whole score matrix."""
     if graph.portable:
-        return portable.attention(graph, query, key, value, None, heads, heads, head_width, batch)
+        return portable_attention(graph, query, key, value, None, heads, heads, head_width, batch)
     return graph.op("MultiHeadAttention", query, key, value, domain=ORT_DOMAIN, num_heads=heads)
 
 
@@ -188,9 +199,9 @@ def grouped_attention(
     key_heads: int,
     head_width: int,
 ) -> Value:
-    """Query heads share key heads in groups. `mask` is added to the scores: see `mask_rows`."""
+    """Attention whose query heads share key heads in groups. `mask` is added to the scores: see `mask_rows`."""
     if graph.portable:
-        return portable.attention(graph, query, key, value, mask, heads, key_heads, head_width)
+        return portable_attention(graph, query, key, value, mask, heads, key_heads, head_width)
     operands = (query, key, value) if mask is None else (query, key, value, mask)
     return graph.op("Attention", *operands, q_num_heads=heads, kv_num_heads=key_heads)
 
@@ -202,3 +213,59 @@ def mask_rows(graph: Graph, queries: int, group: int) -> Array:
 
 def attention_mask(graph: Graph, allowed: Value) -> Value:
     return graph.op("Where", allowed, np.array(0, np.float32), np.array(np.finfo(np.float32).min))
+
+
+def group_size(heads: int, key_heads: int) -> int:
+    """How many query heads read one copy of a key head. TensorRT fuses no attention with a lone head: it gets two."""
+    return heads // (2 if key_heads == 1 and heads % 2 == 0 else key_heads)
+
+
+def portable_attention(
+    graph: Graph,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    heads: int,
+    key_heads: int,
+    width: int,
+    batch: int = 1,
+) -> Value:
+    """Attention in plain operators. `width` is a head's. The mask has one row, or `group_size` rows for each query.
+
+    The heads of a group go in as more queries, so that keys are not copied for each.
+    The order is one that TensorRT fuses.
+    """
+    group, shares_one_head = group_size(heads, key_heads), key_heads == 1
+    if group * key_heads < heads:
+        key, value, key_heads = graph.op("Concat", key, key, axis=2), graph.op("Concat", value, value, axis=2), 2
+    # Without a batch axis of one, the compiler needs no kernel to move the queries and the result.
+    lead = [batch] if batch > 1 else []
+
+    def swapped(x: Value, order: list[int]) -> Value:
+        return graph.op("Transpose", x, perm=[0, *(axis + 1 for axis in order)] if lead else order)
+
+    def by_head(x: Value, order: list[int]) -> Value:
+        return swapped(graph.reshape(x, *lead, -1, key_heads, width), order)
+
+    reorders = group > 1 and not shares_one_head
+    if reorders:
+        query = graph.op("Transpose", graph.reshape(query, -1, key_heads, group, width), perm=[0, 2, 1, 3])
+    query = graph.op("Mul", by_head(query, [1, 0, 2]), np.array(width**-0.5, np.float32))
+    scores = _halvable(graph, "MatMul", query, by_head(key, [1, 2, 0]))
+    with graph.in_float32():
+        weights = graph.op("Softmax", scores if mask is None else graph.op("Add", scores, mask), axis=-1)
+    mixed = _halvable(graph, "MatMul", weights, by_head(value, [1, 0, 2]))
+    mixed = graph.reshape(swapped(mixed, [1, 0, 2]), batch, -1, heads * width)
+    if not reorders:
+        return mixed
+    order = np.arange(heads * width, dtype=np.int32).reshape(group, key_heads, width).transpose(1, 0, 2)
+    with graph.marking({REORDERS_CHANNELS: "1"}):
+        return graph.op("Gather", mixed, order.ravel(), axis=2)
+
+
+def _halvable(graph: Graph, operator: str, *operands: Operand) -> Value:
+    result = graph.op(operator, *operands)
+    if (node := result.producer()) is not None:
+        node.metadata_props[HALVABLE] = "1"
+    return result

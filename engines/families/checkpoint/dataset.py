@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveFloat
 
 from taktd.engines.documents import parse, read_json
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.kinds.policy.spec import ActionSpace, ImageSize
 
 _INFO = "meta/info.json"
@@ -21,7 +21,7 @@ class _DatasetFeature(BaseModel):
 
 
 class DatasetInfo(BaseModel):
-    """meta/info.json of a LeRobot dataset, versions 2 and 3."""
+    """The meta/info.json of a LeRobot dataset, versions 2 and 3."""
 
     fps: PositiveFloat = Field(allow_inf_nan=False)
     features: dict[str, _DatasetFeature]
@@ -31,7 +31,7 @@ class DatasetInfo(BaseModel):
         return shape[0] if len(shape) == 1 else None
 
     def joint_names(self, feature: str) -> list[str] | None:
-        """None unless each joint has a name of its own: some datasets name only the whole vector."""
+        """The joints' names, or None unless each has its own: some datasets name only the whole vector."""
         names = self.features[feature].names if feature in self.features else None
         if isinstance(names, dict) and all(isinstance(group, list) for group in names.values()):
             names = [name for group in names.values() for name in group]  # {"motors": [...]}
@@ -65,7 +65,7 @@ def image_size(shape: list[int]) -> ImageSize | None:
 
 
 def action_space_of(joint_names: list[str]) -> ActionSpace | None:
-    """LeRobot's robots name position targets `<joint>.pos` and velocities `<joint>.vel`. Nothing else is a sign."""
+    """The action space that names imply: LeRobot's end in `.pos` for position targets and `.vel` for velocities."""
     for suffix, space in _SPACE_BY_SUFFIX.items():
         if all(name.endswith(suffix) for name in joint_names):
             return space
@@ -73,17 +73,17 @@ def action_space_of(joint_names: list[str]) -> ActionSpace | None:
 
 
 def read_dataset(name: str, revision: str | None = None) -> DatasetInfo:
-    """From a folder, else LeRobot's local copy of the repository, else Hugging Face."""
+    """A dataset's metadata, from a folder, else LeRobot's local copy of the repository, else Hugging Face."""
     from huggingface_hub.constants import HF_HOME
 
     local_copy = Path(os.environ.get("HF_LEROBOT_HOME", Path(HF_HOME, "lerobot"))).expanduser() / name
     if not Path(name).is_dir() and (local_copy / _INFO).is_file():
         name = str(local_copy)
-    source = Source(name, repo_type="dataset", revision=revision)
+    source = Repository(name, repo_type="dataset", revision=revision)
     return parse(DatasetInfo, source.json(_INFO), f"{name}/{_INFO}", CheckpointError)
 
 
-def read_training_dataset(checkpoint: Source) -> DatasetInfo:
+def read_training_dataset(checkpoint: Repository) -> DatasetInfo:
     """The dataset that the checkpoint's train_config.json names."""
     path = checkpoint.require("train_config.json")
     trained_on = parse(_TrainedOn, read_json(path, CheckpointError).get("dataset"), f"{path}: dataset", CheckpointError)

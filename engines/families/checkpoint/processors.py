@@ -1,19 +1,27 @@
-"""The steps that LeRobot runs before and after a policy, each understood or refused by name."""
+"""The steps that LeRobot runs before and after a policy, each understood or refused by name.
 
+The normalising steps hold the training statistics, of which each of LeRobot's modes makes a scaling.
+"""
+
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from taktd.engines.arrays import Array
 from taktd.engines.bundle.schema import RelativePath
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families.checkpoint import statistics
 from taktd.engines.families.checkpoint.config import ACTION, Feature, NoEffect, NormalizationMode, PolicyConfig, Strict
-from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.families.checkpoint.statistics import Normalizer
-from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.kinds.policy.spec import Instruction
+from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.families.checkpoint.weights import Weights
+from taktd.engines.kinds.policy.spec import Instruction, Scaling, Statistics
+
+StatisticsTable = dict[str, dict[str, Array]]
+"""Training statistics, by the feature's name and then the statistic's."""
 
 PREPROCESSOR = "policy_preprocessor.json"
 POSTPROCESSOR = "policy_postprocessor.json"
@@ -27,8 +35,115 @@ _TOKENIZE = "tokenizer_processor"
 _NORMALIZE = "normalizer_processor"
 _UNNORMALIZE = "unnormalizer_processor"
 
+_DEFAULT_EPS = 1e-8
+EMBEDDED_PATTERN = r"(?:normalize_inputs|normalize_targets|unnormalize_outputs)\..*"
+
+_DATASET_SEPARATOR = ".buffer."
+_NEEDED = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+}
+
+
+def _read_table(tensors: Weights) -> StatisticsTable:
+    """A processor's state file, whose names are `<feature>.<statistic>`."""
+    table: StatisticsTable = {}
+    for name in tensors.names:
+        feature, _, statistic = name.rpartition(".")
+        table.setdefault(feature, {})[statistic] = tensors.raw(name)
+    return table
+
+
+def _read_embedded_table(tensors: Weights, module: str, features: Collection[str]) -> StatisticsTable:
+    """Statistics as older checkpoints hold them: `<module>.[<dataset>_]buffer_<feature>.<statistic>`."""
+    dotted = {feature.replace(".", "_"): feature for feature in features}
+    table: StatisticsTable = {}
+    for name in tensors.names:
+        if match := re.fullmatch(rf"{module}\.(?:(.+?)_)?buffer_(.+)\.(\w+)", name):
+            dataset, feature, statistic = match.groups()
+            prefix = dataset + _DATASET_SEPARATOR if dataset else ""
+            table.setdefault(prefix + dotted.get(feature, feature), {})[statistic] = tensors.raw(name)
+    return table
+
+
+def datasets_in(table: StatisticsTable) -> set[str]:
+    return {key.partition(_DATASET_SEPARATOR)[0] for key in table if _DATASET_SEPARATOR in key}
+
+
+def select_dataset(table: StatisticsTable, dataset: str) -> StatisticsTable:
+    """File one dataset's statistics under the plain feature names."""
+    prefix = dataset + _DATASET_SEPARATOR
+    return table | {key.removeprefix(prefix): values for key, values in table.items() if key.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """One normalising or un-normalising step: the mode of each feature that it touches, and its statistics."""
+
+    where: str
+    modes: Mapping[str, NormalizationMode]
+    table: StatisticsTable
+    eps: float = _DEFAULT_EPS
+
+    def width(self, feature: str) -> int | None:
+        """How many values the feature had in training, if its statistics tell."""
+        needed = (name for pair in _NEEDED.values() for name in pair)
+        return next((self.table[feature][name].size for name in needed if name in self.table.get(feature, {})), None)
+
+    def statistics(self, feature: str, size: int) -> Statistics:
+        return {
+            name: values.astype(np.float64).ravel().tolist()
+            for name, values in self.table.get(feature, {}).items()
+            if name != "count" and values.size == size and np.isfinite(values).all()
+        }
+
+    def scaling(self, feature: str, size: int, *, inverse: bool = False) -> Scaling:
+        mode = self.modes.get(feature, "IDENTITY")
+        if mode == "IDENTITY":
+            return Scaling.identity(size)
+        first, second = (self._values(feature, name, size) for name in _NEEDED[mode])
+        if mode == "MEAN_STD":
+            # LeRobot adds eps when it divides by the deviation, but not when it multiplies.
+            offset, scale = first, second if inverse else second + self.eps
+        else:
+            scale = np.where(second == first, self.eps, second - first) / 2
+            offset = first + scale
+        return Scaling(mode=mode, offset=offset.tolist(), scale=scale.tolist())
+
+    def _values(self, feature: str, name: str, size: int) -> Array:
+        if feature not in self.table:
+            raise self._missing(feature)
+        values = self.table[feature].get(name)
+        subject = f"{self.where}: {self.modes[feature]} needs the statistic '{feature}.{name}'"
+        if values is None:
+            raise CheckpointError(f"{subject}, but there is only {listing(sorted(self.table[feature]))}")
+        if values.size != size:
+            raise CheckpointError(f"{subject} with {size} values, but it has {values.size}")
+        if not np.isfinite(values).all():
+            raise CheckpointError(f"{subject}, but it holds NaN or infinity: it was never filled from a dataset")
+        return values.astype(np.float64).ravel()
+
+    def _missing(self, feature: str) -> CheckpointError:
+        # LeRobot passes such a feature through unchanged, which sends normalised values to the motors.
+        problem = f"{self.where}: {feature!r} is to be normalised by {self.modes[feature]} but has no statistics"
+        candidates = sorted(key for key in self.table if key.endswith(_DATASET_SEPARATOR + feature))
+        if candidates:
+            example = candidates[0].partition(_DATASET_SEPARATOR)[0]
+            return CheckpointError(
+                f"{problem} under that name, only {listing(candidates)}. "
+                f"Choose the dataset that matches your robot, for example --statistics {example}."
+            )
+        return CheckpointError(
+            f"{problem}; there are some for {listing(sorted(self.table))}. Restore the statistics from training, "
+            f"or pass --unnormalized {feature} if the policy was trained on raw values."
+        )
+
 
 class TokenizerStep(Strict):
+    """The settings of the step that tokenizes the instruction."""
+
     tokenizer_name: str
     max_length: PositiveInt = 512
     task_key: str = "task"
@@ -39,7 +154,7 @@ class TokenizerStep(Strict):
 
 
 NO_TOKENIZER = TokenizerStep(tokenizer_name="")
-"""For a model that reads no text."""
+"""The tokenizer step of a model that reads no text."""
 
 
 class _RenameStep(Strict):
@@ -49,7 +164,7 @@ class _RenameStep(Strict):
 class _NormalizeStep(Strict):
     features: dict[str, Feature]
     norm_map: dict[str, NormalizationMode]
-    eps: PositiveFloat = statistics.DEFAULT_EPS
+    eps: PositiveFloat = _DEFAULT_EPS
     normalize_observation_keys: list[str] | None = None
 
 
@@ -59,12 +174,14 @@ class _DeviceStep(Strict):
 
 
 class RelativeStep(Strict):
+    """The settings of the steps that subtract the state from the actions in training, and add it back."""
+
     enabled: bool = False
     exclude_joints: list[str] = Field(default=[])
     action_names: list[str] | None = None
 
     def joints(self, count: int) -> list[bool]:
-        """As in LeRobot, a part of a name excludes it, and without names nothing is excluded."""
+        """Which joints are relative. As in LeRobot, a part of a name excludes it, and without names all are."""
         names = [*(self.action_names or ()), *[""] * count][:count]
         return [not any(part.lower() in name.lower() for part in self.exclude_joints if part) for name in names]
 
@@ -80,19 +197,21 @@ _HARMLESS: dict[str, type[Strict]] = {
 }
 
 
-class _Step(Strict):
+class _SavedStep(Strict):
     registry_name: str
     config: dict[str, Any] = {}  # noqa: RUF012
     state_file: RelativePath | None = None
 
 
-class _Pipeline(Strict):
+class _SavedPipeline(Strict):
     name: NoEffect = None
     steps: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Processors:
+    """A checkpoint's preprocessor and postprocessor, reduced to what decides its actions."""
+
     rename: dict[str, str]
     instruction_ending: str
     tokenizer: TokenizerStep
@@ -102,7 +221,7 @@ class Processors:
     state_in_prompt: bool = False
 
 
-def read_processors(source: Source, *, tokenizes: bool = True) -> Processors:
+def read_processors(source: Repository, *, tokenizes: bool = True) -> Processors:
     needed, textual = ((_TOKENIZE, _NORMALIZE), (_NEWLINE, _PROMPT)) if tokenizes else ((_NORMALIZE,), ())
     before = _read_steps(source, PREPROCESSOR, needed, (_RENAME, _RELATIVE, *textual))
     after = _read_steps(source, POSTPROCESSOR, needed=(_UNNORMALIZE,), optional=(_ABSOLUTE,))
@@ -142,19 +261,19 @@ def read_processors(source: Source, *, tokenizes: bool = True) -> Processors:
     )
 
 
-def processors_without_text(source: Source, config: PolicyConfig, tensors: Tensors) -> Processors:
-    """From its files, or from the weights of a checkpoint that predates those."""
-    tensors.skip(statistics.EMBEDDED_PATTERN)
+def processors_without_text(source: Repository, config: PolicyConfig, tensors: Weights) -> Processors:
+    """A policy's processors, from their files or from the weights of a checkpoint that predates those."""
+    tensors.skip(EMBEDDED_PATTERN)
     if source.find(PREPROCESSOR) is not None:
         return read_processors(source, tokenizes=False)
     return Processors({}, "", NO_TOKENIZER, *embedded_normalizers(config, tensors))
 
 
-def embedded_normalizers(config: PolicyConfig, tensors: Tensors) -> tuple[Normalizer, Normalizer]:
-    """For inputs and outputs, from a checkpoint that predates the processor files."""
+def embedded_normalizers(config: PolicyConfig, tensors: Weights) -> tuple[Normalizer, Normalizer]:
+    """The normalizers of the inputs and the outputs, from a checkpoint that predates the processor files."""
 
     def normalizer(module: str, features: dict[str, Feature]) -> Normalizer:
-        table = statistics.read_embedded_table(tensors, module, features)
+        table = _read_embedded_table(tensors, module, features)
         where = f"model.safetensors (there is no {PREPROCESSOR})"
         return Normalizer(where, _modes(features, config.normalization_mapping), table)
 
@@ -163,9 +282,11 @@ def embedded_normalizers(config: PolicyConfig, tensors: Tensors) -> tuple[Normal
     )
 
 
-def _read_steps(source: Source, filename: str, needed: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, _Step]:
-    steps: dict[str, _Step] = {}
-    for entry in parse(_Pipeline, source.json(filename), filename, CheckpointError).steps:
+def _read_steps(
+    source: Repository, filename: str, needed: tuple[str, ...], optional: tuple[str, ...]
+) -> dict[str, _SavedStep]:
+    steps: dict[str, _SavedStep] = {}
+    for entry in parse(_SavedPipeline, source.json(filename), filename, CheckpointError).steps:
         name = str(entry.get("registry_name", entry.get("class")))
         name = _SAME_AS.get(name, name)
         if name not in (*needed, *optional, *_HARMLESS):
@@ -173,7 +294,7 @@ def _read_steps(source: Source, filename: str, needed: tuple[str, ...], optional
                 f"{filename}: the step {name!r} is not supported, and leaving it out could change the actions. "
                 f"Supported there: {listing([*needed, *optional, *_HARMLESS])}."
             )
-        step = parse(_Step, entry, f"{filename}: {name}", CheckpointError)
+        step = parse(_SavedStep, entry, f"{filename}: {name}", CheckpointError)
         if name in _HARMLESS:
             parse(_HARMLESS[name], step.config, f"{filename}: {name} is not supported as set", CheckpointError)
         elif steps.setdefault(name, step) is not step:
@@ -183,13 +304,13 @@ def _read_steps(source: Source, filename: str, needed: tuple[str, ...], optional
     return steps
 
 
-def _read_normalizer(source: Source, filename: str, step: _Step) -> Normalizer:
+def _read_normalizer(source: Repository, filename: str, step: _SavedStep) -> Normalizer:
     config = parse(_NormalizeStep, step.config, f"{filename}: {step.registry_name}", CheckpointError)
     chosen = config.normalize_observation_keys
     features = {name: feature for name, feature in config.features.items() if chosen is None or name in chosen}
     # The action is scaled whether or not the step lists it.
     modes = _modes(features, config.norm_map) | {ACTION: config.norm_map.get("ACTION", "IDENTITY")}
-    table = statistics.read_table(Tensors(source.require(step.state_file))) if step.state_file else {}
+    table = _read_table(Weights(source.require(step.state_file))) if step.state_file else {}
     return Normalizer(step.state_file or filename, modes, table, config.eps)
 
 

@@ -5,11 +5,11 @@ from functools import partial
 from taktd.engines.bundle.background_spec import Picture, Prompting, SegmentationSpec
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.config import Hints
+from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import Recipe, StageRecipe
-from taktd.engines.families.sam2.config import Config, Preprocessor
+from taktd.engines.families.sam2.config import PreprocessorConfig, Sam2Config
 from taktd.engines.families.sam2.decoder import MAX_POINTS, prompt_graph
 from taktd.engines.families.sam2.hiera import image_stages
 from taktd.engines.kinds.policy.spec import ImageSize
@@ -24,13 +24,13 @@ _UNUSED = (
 )
 
 
-def read(source: Source, hints: Hints) -> Recipe:
+def read(source: Repository, hints: Hints) -> Recipe:
     hints.refuse_all_but("SAM 2")
-    config = parse(Config, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
+    config = parse(Sam2Config, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
     preprocessor, decoder, side = _read_preprocessor(source), config.mask_decoder_config, config.size_px
     if (preprocessor.size.height, preprocessor.size.width) != (side, side):
         raise CheckpointError(f"{source.name}: the processor's size is not config.json's image_size of {side}")
-    tensors = Tensors(source.require("model.safetensors"))
+    tensors = Weights(source.require("model.safetensors"))
     for pattern in _UNUSED:
         tensors.skip(pattern)
     spec = SegmentationSpec(
@@ -46,11 +46,11 @@ def read(source: Source, hints: Hints) -> Recipe:
     return Recipe("sam2", spec, [*image_stages(tensors, config, preprocessor), prompt], tensors)
 
 
-def _read_preprocessor(source: Source) -> Preprocessor:
-    """transformers 5 saves it inside the processor's file."""
+def _read_preprocessor(source: Repository) -> PreprocessorConfig:
+    """The image processor's settings, which transformers 5 saves inside the processor's file."""
     name = "preprocessor_config.json"
     if source.find(name) is None and source.find("processor_config.json") is not None:
         document = source.json(name := "processor_config.json").get("image_processor")
     else:
         document = source.json(name)
-    return parse(Preprocessor, document, f"{source.name}/{name}", CheckpointError)
+    return parse(PreprocessorConfig, document, f"{source.name}/{name}", CheckpointError)

@@ -8,13 +8,15 @@ _Pair = tuple[PositiveInt, PositiveInt]
 _Four = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
 
 
-class _Part(BaseModel):
-    """The files also hold the video tracker's fields, and those that transformers gives every model."""
+class _Section(BaseModel):
+    """A part of a configuration. It ignores the video tracker's fields, and those that every model has."""
 
     model_config = ConfigDict(extra="ignore", frozen=True, allow_inf_nan=False)
 
 
-class Backbone(_Part):
+class HieraConfig(_Section):
+    """The sizes of Hiera, the image encoder's backbone."""
+
     blocks_per_stage: _Four
     embed_dim_per_stage: _Four
     num_attention_heads_per_stage: _Four
@@ -31,8 +33,10 @@ class Backbone(_Part):
     patch_padding: tuple[Literal[3], Literal[3]]
 
 
-class Vision(_Part):
-    backbone_config: Backbone
+class VisionConfig(_Section):
+    """The image encoder's backbone and its feature pyramid."""
+
+    backbone_config: HieraConfig
     fpn_hidden_size: PositiveInt
     fpn_top_down_levels: tuple[Literal[2], Literal[3]]
     fpn_kernel_size: Literal[1]
@@ -41,12 +45,16 @@ class Vision(_Part):
     num_feature_levels: Literal[3]
 
 
-class PromptEncoder(_Part):
+class PromptEncoderConfig(_Section):
+    """The size of the image in which prompts are placed."""
+
     image_size: PositiveInt = Field(multiple_of=32, le=4096)
     patch_size: Literal[16]
 
 
-class MaskDecoder(_Part):
+class MaskDecoderConfig(_Section):
+    """The sizes of the mask decoder, and its rule for replacing an unstable mask."""
+
     hidden_size: PositiveInt = Field(multiple_of=8)
     mlp_dim: PositiveInt
     num_hidden_layers: int = Field(ge=2)
@@ -60,13 +68,15 @@ class MaskDecoder(_Part):
     dynamic_multimask_stability_thresh: float
 
 
-class Config(_Part):
-    vision_config: Vision
-    prompt_encoder_config: PromptEncoder
-    mask_decoder_config: MaskDecoder
+class Sam2Config(_Section):
+    """A SAM 2 checkpoint's config.json."""
+
+    vision_config: VisionConfig
+    prompt_encoder_config: PromptEncoderConfig
+    mask_decoder_config: MaskDecoderConfig
 
     @model_validator(mode="after")
-    def _check(self) -> "Config":
+    def _check(self) -> "Sam2Config":
         windows = self.vision_config.backbone_config.window_size_per_stage
         if any(size % 2 for size in windows[:3]) or self.size_px // 4 % windows[0]:
             raise ValueError("window_size_per_stage: the first three must be even, and the first must divide the image")
@@ -77,13 +87,15 @@ class Config(_Part):
         return self.prompt_encoder_config.image_size
 
 
-class _Size(_Part):
+class _ProcessorSize(_Section):
     height: PositiveInt
     width: PositiveInt
 
 
-class Preprocessor(_Part):
-    size: _Size
+class PreprocessorConfig(_Section):
+    """The image processor's settings: how a frame is resized and normalised."""
+
+    size: _ProcessorSize
     image_mean: tuple[float, float, float]
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
     rescale_factor: PositiveFloat
@@ -91,4 +103,4 @@ class Preprocessor(_Part):
     do_rescale: Literal[True]
     do_normalize: Literal[True]
     resample: Literal[2]
-    """Bilinear."""
+    """PIL's number for bilinear resampling."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from taktd.engines.families.blocks import layers, portable
-from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.families.sam2.config import Config, MaskDecoder
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.checkpoint.weights import Weights
+from taktd.engines.families.sam2.config import MaskDecoderConfig, Sam2Config
 from taktd.engines.families.sam2.hiera import nested_order
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.segmentation.promptable import END, SPARE_SLOTS, UNUSED
@@ -18,7 +18,7 @@ _SLOTS = MAX_POINTS + SPARE_SLOTS
 _EPS, _UPSCALING_EPS = 1e-5, 1e-6
 
 
-def prompt_graph(tensors: Tensors, config: Config, is_portable: bool) -> Graph:
+def prompt_graph(tensors: Weights, config: Sam2Config, is_portable: bool) -> Graph:
     graph, sizes = Graph.new("prompt", portable=is_portable), config.mask_decoder_config
     width, side, masks = sizes.hidden_size, config.size_px // 16, sizes.num_multimask_outputs + 1
     weights = tensors / "mask_decoder"
@@ -55,8 +55,8 @@ def prompt_graph(tensors: Tensors, config: Config, is_portable: bool) -> Graph:
     return graph
 
 
-def _tokens(graph: Graph, tensors: Tensors, width: int, masks: int) -> tuple[Value, Value]:
-    """The decoder's own and the prompt's, and the mask that hides the unused slots."""
+def _tokens(graph: Graph, tensors: Weights, width: int, masks: int) -> tuple[Value, Value]:
+    """The decoder's own tokens and the prompt's, and the mask that hides the unused slots."""
     places, kinds = graph.input("places", [1, _SLOTS, 2]), graph.input("kinds", [1, _SLOTS], ir.DataType.INT32)
     encoder, kind = tensors / "prompt_encoder", np.arange(UNUSED + 1)
     frequencies = 2 * np.pi * encoder.take("shared_embedding.positional_embedding", 2, width // 2)
@@ -76,9 +76,9 @@ def _tokens(graph: Graph, tensors: Tensors, width: int, masks: int) -> tuple[Val
 
 
 class _TwoWay:
-    """Tokens attend to each other and to the image, and the image to them."""
+    """The two-way transformer: tokens attend to each other and to the image, and the image to them."""
 
-    def __init__(self, graph: Graph, sizes: MaskDecoder, tokens: Value, image_places: Value, mask: Value) -> None:
+    def __init__(self, graph: Graph, sizes: MaskDecoderConfig, tokens: Value, image_places: Value, mask: Value) -> None:
         self._graph, self._sizes, self._tokens, self._image_places, self._mask = (
             graph,
             sizes,
@@ -87,7 +87,7 @@ class _TwoWay:
             mask,
         )
 
-    def run(self, tensors: Tensors, image: Value) -> tuple[Value, Value]:
+    def run(self, tensors: Weights, image: Value) -> tuple[Value, Value]:
         sizes, tokens, width = self._sizes, self._tokens, self._sizes.hidden_size
         for index in range(sizes.num_hidden_layers):
             layer = tensors / "layers" / index
@@ -107,12 +107,12 @@ class _TwoWay:
         tokens = self._read_image(tensors / "final_attn_token_to_image", tokens, image)
         return self._norm(tokens, tensors / "layer_norm_final_attn"), image
 
-    def _read_image(self, tensors: Tensors, tokens: Value, image: Value) -> Value:
+    def _read_image(self, tensors: Weights, tokens: Value, image: Value) -> Value:
         queries, keys = self._add(tokens, self._tokens), self._add(image, self._image_places)
         return self._add(tokens, self._attend(tensors, queries, keys, image, None))
 
     def _attend(
-        self, tensors: Tensors, query: Value, key: Value, value: Value, mask: Value | None, inner: int | None = None
+        self, tensors: Weights, query: Value, key: Value, value: Value, mask: Value | None, inner: int | None = None
     ) -> Value:
         graph, width, heads = self._graph, self._sizes.hidden_size, self._sizes.num_attention_heads
         inner = inner or width // self._sizes.attention_downsample_rate
@@ -120,17 +120,17 @@ class _TwoWay:
             layers.linear(graph, x, tensors / name, (inner, width), bias=True, quantizable=False)
             for name, x in (("q_proj", query), ("k_proj", key), ("v_proj", value))
         )
-        mixed = portable.attention(graph, query, key, value, mask, heads, heads, inner // heads)
+        mixed = layers.portable_attention(graph, query, key, value, mask, heads, heads, inner // heads)
         return layers.linear(graph, mixed, tensors / "o_proj", (width, inner), bias=True, quantizable=False)
 
     def _add(self, first: Value, second: Value) -> Value:
         return self._graph.op("Add", first, second)
 
-    def _norm(self, x: Value, tensors: Tensors) -> Value:
+    def _norm(self, x: Value, tensors: Weights) -> Value:
         return layers.layer_norm(self._graph, x, tensors, self._sizes.hidden_size, _EPS)
 
 
-def _perceptron(graph: Graph, x: Value, tensors: Tensors, widths: Sequence[int]) -> Value:
+def _perceptron(graph: Graph, x: Value, tensors: Weights, widths: Sequence[int]) -> Value:
     names = ["proj_in", *(f"layers.{index}" for index in range(len(widths) - 3)), "proj_out"]
     for name, (inputs, outputs) in zip(names, itertools.pairwise(widths), strict=True):
         x = x if name == "proj_in" else graph.op("Relu", x)
@@ -138,7 +138,7 @@ def _perceptron(graph: Graph, x: Value, tensors: Tensors, widths: Sequence[int])
     return x
 
 
-def _doubled(graph: Graph, x: Value, tensors: Tensors, width: int, out_width: int) -> Value:
+def _doubled(graph: Graph, x: Value, tensors: Weights, width: int, out_width: int) -> Value:
     """A transposed convolution of size and stride 2 makes four tokens of each."""
     weight = tensors.take("weight", width, out_width, 2, 2).transpose(2, 3, 1, 0).reshape(-1, width)
     x = layers.affine(graph, x, weight, np.tile(tensors.take("bias", out_width), 4), quantizable=False)

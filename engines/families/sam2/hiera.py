@@ -9,19 +9,21 @@ import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.families.blocks import layers
-from taktd.engines.families.blocks.image import normalized_frame
-from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.blocks.inputs import normalized_frame
+from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import StageRecipe
-from taktd.engines.families.sam2.config import Backbone, Config, Preprocessor
+from taktd.engines.families.sam2.config import HieraConfig, PreprocessorConfig, Sam2Config
 from taktd.engines.graph.builder import Graph, Value, ints
 
 
 @dataclass(frozen=True)
-class _Block:
+class _HieraBlock:
+    """The sizes of one block of attention and a feed-forward network."""
+
     number: int
     side: int
     width: int
-    """Both of its input."""
+    """The side and the width are those of its input."""
     pools: bool
     heads: int
     window: int
@@ -33,7 +35,7 @@ class _Block:
         return self.side // 2 if self.pools else self.side
 
 
-def image_stages(tensors: Tensors, config: Config, preprocessor: Preprocessor) -> list[StageRecipe]:
+def image_stages(tensors: Weights, config: Sam2Config, preprocessor: PreprocessorConfig) -> list[StageRecipe]:
     backbone, weights = config.vision_config.backbone_config, tensors / "vision_encoder.backbone"
     stages = [StageRecipe("patches", "image", partial(_patches_graph, weights, config, preprocessor))]
     blocks = list(_blocks(backbone, config.size_px // 4))
@@ -45,18 +47,18 @@ def image_stages(tensors: Tensors, config: Config, preprocessor: Preprocessor) -
     return [*stages, StageRecipe("neck", "image", partial(_neck_graph, tensors, config, levels))]
 
 
-def _blocks(backbone: Backbone, side: int) -> Iterator[_Block]:
+def _blocks(backbone: HieraConfig, side: int) -> Iterator[_HieraBlock]:
     numbers = itertools.count()
     for level, count in enumerate(backbone.blocks_per_stage):
         for index in range(count):
             number, pools = next(numbers), level > 0 and index == 0
             window = 0 if number in backbone.global_attention_blocks else backbone.window_size_per_stage[level - pools]
             widths, heads = backbone.embed_dim_per_stage, backbone.num_attention_heads_per_stage[level]
-            yield (block := _Block(number, side, widths[level - pools], pools, heads, window, widths[level]))
+            yield (block := _HieraBlock(number, side, widths[level - pools], pools, heads, window, widths[level]))
             side = block.out_side
 
 
-def _patches_graph(tensors: Tensors, config: Config, preprocessor: Preprocessor, portable: bool) -> Graph:
+def _patches_graph(tensors: Weights, config: Sam2Config, preprocessor: PreprocessorConfig, portable: bool) -> Graph:
     graph, backbone = Graph.new("patches", portable=portable), config.vision_config.backbone_config
     side, width, window = config.size_px // 4, backbone.embed_dim_per_stage[0], backbone.window_size_per_stage[0]
     mean, std = (
@@ -84,12 +86,12 @@ def _bicubic(length: int, resized: int) -> Array:
     return matrix
 
 
-def _is_quantizable(block: _Block, backbone: Backbone, portable: bool) -> bool:
+def _is_quantizable(block: _HieraBlock, backbone: HieraConfig, portable: bool) -> bool:
     """On a CPU, the narrowest blocks would gain a twentieth of the time and add half as much drift again."""
     return portable or block.width > backbone.embed_dim_per_stage[0]
 
 
-def _attention_graph(tensors: Tensors, block: _Block, backbone: Backbone, portable: bool) -> Graph:
+def _attention_graph(tensors: Weights, block: _HieraBlock, backbone: HieraConfig, portable: bool) -> Graph:
     graph, side, width = Graph.new("attention", portable=portable), block.side, block.out_width
     residual = graph.input(f"x{block.number}", [1, side * side, block.width])
     x = layers.layer_norm(graph, residual, tensors / "layer_norm1", block.width, backbone.layer_norm_eps)
@@ -142,7 +144,7 @@ def _windows(graph: Graph, x: Value, side: int, window: int, width: int) -> Valu
     return graph.reshape(x, count * count, -1, width)
 
 
-def _mlp_graph(tensors: Tensors, block: _Block, backbone: Backbone, portable: bool) -> Graph:
+def _mlp_graph(tensors: Weights, block: _HieraBlock, backbone: HieraConfig, portable: bool) -> Graph:
     graph, width = Graph.new("mlp", portable=portable), block.out_width
     shape, hidden = [1, block.out_side**2, width], int(width * backbone.mlp_ratio)
     residual = graph.input(f"y{block.number}", shape)
@@ -154,7 +156,7 @@ def _mlp_graph(tensors: Tensors, block: _Block, backbone: Backbone, portable: bo
     return graph
 
 
-def _neck_graph(tensors: Tensors, config: Config, levels: list[_Block], portable: bool) -> Graph:
+def _neck_graph(tensors: Weights, config: Sam2Config, levels: list[_HieraBlock], portable: bool) -> Graph:
     """The two finer maps come in the order in which the decoder makes its pixels: the four of each token together."""
     graph, width, side = Graph.new("neck", portable=portable), config.vision_config.fpn_hidden_size, levels[2].out_side
 

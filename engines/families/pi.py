@@ -1,35 +1,142 @@
-"""The networks of π0 and π0.5. Every token of the prefix sees every other, and the chunk's rows see all of them.
+"""π0 and π0.5 as LeRobot 0.6.1 runs them: PaliGemma reads the observation once, and a smaller Gemma is the flow.
 
-On the CPU only real tokens are computed. A portable graph has a slot for every camera and word that there could be.
+Every token of the prefix sees every other, and the chunk's rows see all of them. On the CPU only real tokens are
+computed. A portable graph has a slot for every camera and word that there could be.
 """
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import PositiveInt, model_validator
 
 from taktd.engines.arrays import Array
+from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.blocks import decoder, flow, instruction, layers
-from taktd.engines.families.blocks.cache import Cache
-from taktd.engines.families.blocks.decoder import DecoderConfig, GemmaConfig
-from taktd.engines.families.blocks.rotary import Rotary
-from taktd.engines.families.blocks.siglip import SiglipConfig, siglip
-from taktd.engines.families.checkpoint.tensors import Tensors
-from taktd.engines.families.pi.config import PiConfig
+from taktd.engines.families.blocks import decoder, layers
+from taktd.engines.families.blocks.decoder import DecoderConfig, GemmaConfig, KeyValueCache, Rotary
+from taktd.engines.families.blocks.inputs import resize_graph, step_input, token_ids, tokens_present
+from taktd.engines.families.blocks.vision import SiglipConfig, siglip
+from taktd.engines.families.checkpoint.config import FlowConfig, Hints, NoEffect
+from taktd.engines.families.checkpoint.policy_io import PolicyIO
+from taktd.engines.families.checkpoint.processors import PREPROCESSOR, Processors, instruction_of, read_processors
+from taktd.engines.families.checkpoint.repository import Repository, read_tokenizer
+from taktd.engines.families.checkpoint.weights import Weights, read_weights
+from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
 from taktd.engines.graph.builder import Graph, Value, ints
-from taktd.engines.kinds.policy.spec import PolicySpec
+from taktd.engines.kinds.policy.spec import Images, ImageSize, PolicySpec, Solver
 
 _VISION_HEADS = 16
 _ROTARY_WAVELENGTH = 10_000
 # A stage is built whole in memory, and a layer of PaliGemma has 440 MB.
 _LAYERS_IN_A_STAGE = 6
+_Variant = Literal["gemma_300m", "gemma_2b"]
+
+
+class PiConfig(FlowConfig):
+    """Every field of LeRobot 0.6.1's configurations of π0 and π0.5, with its default."""
+
+    # The widths and depths that these stand for are read from the weights.
+    paligemma_variant: _Variant = "gemma_2b"
+    action_expert_variant: _Variant = "gemma_300m"
+    num_inference_steps: PositiveInt = 10
+    image_resolution: tuple[PositiveInt, PositiveInt] = (224, 224)
+    use_relative_actions: bool = False
+
+    # LeRobot takes these from the processors' files when it loads a checkpoint, and so does taktd.
+    tokenizer_max_length: NoEffect = None
+    relative_exclude_joints: NoEffect = None
+    action_feature_names: NoEffect = None
+    # Training and loading.
+    dtype: NoEffect = None
+    time_sampling_beta_alpha: NoEffect = None
+    time_sampling_beta_beta: NoEffect = None
+    time_sampling_scale: NoEffect = None
+    time_sampling_offset: NoEffect = None
+    gradient_checkpointing: NoEffect = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "PiConfig":
+        if len(set(self.image_resolution)) > 1:
+            raise ValueError("image_resolution must be square")
+        return self
+
+    @property
+    def empty_camera_size(self) -> tuple[int, int]:
+        return self.image_resolution
+
+
+def read(source: Repository, hints: Hints) -> Recipe:
+    config = parse(PiConfig, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
+    processors, is_pi05 = read_processors(source), config.type == "pi05"
+    if processors.state_in_prompt != is_pi05:
+        raise CheckpointError(f"{PREPROCESSOR} is not that of a {config.type}: only pi05 has the state in its prompt")
+    if config.use_relative_actions != (processors.relative is not None):
+        raise CheckpointError(
+            f"use_relative_actions is {config.use_relative_actions} in config.json, and {PREPROCESSOR} says otherwise. "
+            "Make both say how it was trained."
+        )
+    tensors = read_weights(source, config, hints, partial(_usual_name, is_pi05=is_pi05))
+    io = PolicyIO(source, config, processors, hints)
+    spec = _spec(config, processors, io)
+    model = PiModel(tensors, config, spec)
+    stages = [
+        StageRecipe("resize", "camera", partial(resize_graph, spec.images.size, centred=True)),
+        vision_stage(spec, model.vision_graph),
+        StageRecipe("embed", "encode", model.embed_graph),
+        *(
+            StageRecipe(f"prefix_{part.start}", "encode", partial(model.prefix_graph, part))
+            for part in model.prefix_parts
+        ),
+        StageRecipe("step", "step", model.step_graph),
+    ]
+    return policy_recipe(config.type, spec, _tokenizer(processors, hints), stages, tensors, io.notes)
+
+
+def _usual_name(name: str, is_pi05: bool) -> str:
+    """A tensor's usual name. Checkpoints from openpi, or from another transformers, name a few differently."""
+    name = name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
+    return re.sub(r"^(action_)?time_mlp", "time_mlp" if is_pi05 else "action_time_mlp", name)
+
+
+def _spec(config: PiConfig, processors: Processors, io: PolicyIO) -> PolicySpec:
+    action, state = io.action(config.chunk_size, config.n_action_steps), io.state()
+    if action.size > config.max_action_dim or (state.size > config.max_state_dim and not processors.state_in_prompt):
+        raise CheckpointError("config.json: the action or the state is wider than max_action_dim or max_state_dim")
+    steps, (height, width) = config.num_inference_steps, config.image_resolution
+    return PolicySpec(
+        cameras=io.cameras(config.cameras),
+        images=Images(size=ImageSize(height=height, width=width), fit="pad_centre"),
+        state=state,
+        instruction=instruction_of(processors),
+        rename=io.rename(),
+        action=action,
+        solver=Solver(steps=steps, step_size=-1 / steps, noise_law="normal", width=config.max_action_dim),
+        joint_convention=None,
+    )
+
+
+def _tokenizer(processors: Processors, hints: Hints) -> dict[str, Any]:
+    name = hints.backbone or processors.tokenizer.tokenizer_name
+    try:
+        return read_tokenizer(Repository(name))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot use the tokenizer: {error}\nPaliGemma's is gated: accept its licence on the Hugging Face page of "
+            "google/paligemma-3b-pt-224, then run `hf auth login`. Or give --backbone a folder with its tokenizer.json "
+            "and tokenizer_config.json."
+        ) from error
 
 
 class PiModel:
-    def __init__(self, tensors: Tensors, config: PiConfig, spec: PolicySpec) -> None:
+    """The networks of π0 or π0.5: vision, the embedding, PaliGemma in parts, and the action expert."""
+
+    def __init__(self, tensors: Weights, config: PiConfig, spec: PolicySpec) -> None:
         self._tensors, self._spec, self._periods = tensors, spec, (config.min_period, config.max_period)
         self._is_pi05, self._state_width = config.type == "pi05", config.max_state_dim
         self._paligemma = tensors / "paligemma_with_expert.paligemma"
@@ -71,7 +178,7 @@ class PiModel:
         # The two are tied, and a checkpoint may hold either.
         owner = self._text / "embed_tokens" if self._text.has("embed_tokens.weight") else self._paligemma / "lm_head"
         table = owner.take("weight", owner.shape_of("weight", axes=2)[0], width)
-        words = layers.embedding(graph, instruction.token_ids(graph, spec), table)
+        words = layers.embedding(graph, token_ids(graph, spec), table)
         with graph.in_float32():
             words = graph.op("Mul", words, np.array(math.sqrt(width), np.float32))
         cameras = len(spec.cameras) if portable or all(camera.required for camera in spec.cameras) else "cameras"
@@ -81,10 +188,10 @@ class PiModel:
         if portable:
             needed = np.repeat(np.arange(1, len(spec.cameras) + 1, dtype=np.int64), self._side**2)
             seen = graph.op("LessOrEqual", needed, graph.input("camera_count", [1], ir.DataType.INT64))
-            present = graph.op("Concat", seen, instruction.tokens_present(graph, spec), axis=0)
-            positions = instruction.positions_of(graph, present, self._slots)
+            present = graph.op("Concat", seen, tokens_present(graph, spec), axis=0)
+            positions = decoder.positions_of(graph, present, self._slots)
             group = self._expert_sizes.group
-            instruction.hand_on_chunk(graph, present, self._slots, self._rotary(graph), self._among_chunk, group)
+            decoder.hand_on_chunk(graph, present, self._slots, self._rotary(graph), self._among_chunk, group)
         else:
             positions = graph.op(
                 "Range", np.array(0), graph.op("Squeeze", graph.op("Shape", x, start=1, end=2)), np.array(1)
@@ -104,7 +211,7 @@ class PiModel:
             layer, is_last = self._text / "layers" / index, index == self._depth - 1
             *query, key, value = decoder.project(graph, x, layer, sizes, "kv" if is_last else "qkv")
             key = rotary.apply(graph, key, sizes.key_heads)
-            Cache.of(graph, key, value, sizes.key_width).hand_on(graph, index, length)
+            KeyValueCache.of(graph, key, value, sizes.key_width).hand_on(graph, index, length)
             values.append(value)
             if not is_last:
                 rotated = rotary.apply(graph, query[0], sizes.num_attention_heads)
@@ -112,14 +219,16 @@ class PiModel:
         if part.stop < self._depth:
             graph.output(f"hidden_{part.stop}", x, [1, length, sizes.hidden_size])
         else:
-            caches = (Cache.given(graph, index, length, sizes.key_width) for index in range(part.start))
+            caches = (KeyValueCache.given(graph, index, length, sizes.key_width) for index in range(part.start))
             stacked = graph.op("Concat", *(cache.keys_and_values(graph)[1] for cache in caches), *values, axis=0)
             graph.output("latents", stacked, [self._depth, length, sizes.key_width])
         return graph
 
     def step_graph(self, portable: bool) -> Graph:
         graph, sizes, spec = Graph.new("step", portable=portable), self._expert_sizes, self._spec
-        caches = [Cache.given(graph, index, self._length(graph), sizes.key_width) for index in range(self._depth)]
+        caches = [
+            KeyValueCache.given(graph, index, self._length(graph), sizes.key_width) for index in range(self._depth)
+        ]
         x, adaptive = self._embed_chunk(graph)
         rotary, mask = self._place_chunk(graph, caches[0].parts[0])
         for index, cache in enumerate(caches):
@@ -135,7 +244,7 @@ class PiModel:
         graph.output("velocity", velocity, [1, *spec.noise_shape])
         return graph
 
-    def _embed_chunk(self, graph: Graph) -> tuple[Value, decoder.Adaptive | None]:
+    def _embed_chunk(self, graph: Graph) -> tuple[Value, decoder.AdaptiveNorms | None]:
         """π0 puts the state before the rows and the time into them. π0.5 gives the time to every norm."""
         tensors, spec, width = self._tensors, self._spec, self._expert_sizes.hidden_size
         if not self._is_pi05:
@@ -144,15 +253,15 @@ class PiModel:
             state = graph.input("state", [1, 1, spec.state.size])
             state = layers.affine(graph, state, weight, tensors.take("state_proj.bias", width), quantizable=False)
             return graph.op(
-                "Concat", state, flow.embed_actions(graph, tensors, spec, width, self._periods), axis=1
+                "Concat", state, decoder.embed_actions(graph, tensors, spec, width, self._periods), axis=1
             ), None
-        time: Array = flow.time_waves(spec, width, self._periods)
+        time: Array = decoder.time_waves(spec, width, self._periods)
         for layer in (tensors / "time_mlp_in", tensors / "time_mlp_out"):
             time = time @ layer.take("weight", width, width).T + layer.take("bias", width)
             time = time * 0.5 * (1 + np.tanh(time / 2))
         x, shape = graph.input("noisy_actions", [1, *spec.noise_shape]), (width, spec.solver.width)
         x = layers.linear(graph, x, tensors / "action_in_proj", shape, bias=True, quantizable=False)
-        return x, decoder.Adaptive(time, flow.step_input(graph))
+        return x, decoder.AdaptiveNorms(time, step_input(graph))
 
     @property
     def _among_chunk(self) -> Array:
@@ -188,12 +297,12 @@ def _mask(graph: Graph, ones: Value) -> Value:
     return layers.attention_mask(graph, graph.op("Greater", ones, np.array(0.5, np.float32)))
 
 
-def _depth(tensors: Tensors, weight: str) -> int:
+def _depth(tensors: Weights, weight: str) -> int:
     return next(index for index in itertools.count() if not tensors.has(f"{index}.{weight}"))
 
 
-def _gemma_sizes(tensors: Tensors) -> DecoderConfig:
-    """Both of LeRobot's variants have one head of keys."""
+def _gemma_sizes(tensors: Weights) -> DecoderConfig:
+    """A Gemma's sizes, from its weights. Both of LeRobot's variants have one head of keys."""
     (head_width, width), (queries, _), (inner, _) = _shapes(
         tensors, ("self_attn.k_proj", "self_attn.q_proj", "mlp.up_proj")
     )
@@ -207,7 +316,7 @@ def _gemma_sizes(tensors: Tensors) -> DecoderConfig:
     )
 
 
-def _siglip_sizes(tensors: Tensors, image_size: int) -> SiglipConfig:
+def _siglip_sizes(tensors: Weights, image_size: int) -> SiglipConfig:
     ((inner, width),) = _shapes(tensors / "encoder", ["mlp.fc1"])
     return SiglipConfig(
         hidden_size=width,
@@ -220,5 +329,5 @@ def _siglip_sizes(tensors: Tensors, image_size: int) -> SiglipConfig:
     )
 
 
-def _shapes(tensors: Tensors, names: Sequence[str]) -> list[tuple[int, ...]]:
+def _shapes(tensors: Weights, names: Sequence[str]) -> list[tuple[int, ...]]:
     return [tensors.shape_of(f"layers.0.{name}.weight", axes=2) for name in names]

@@ -1,4 +1,4 @@
-"""From a camera's frame to an encoder's pixels, and from a robot's numbers to a model's."""
+"""How a request enters a graph: its frames, its vectors, its instruction and the solver's step."""
 
 from collections.abc import Sequence
 
@@ -42,6 +42,22 @@ def normalized_vector(graph: Graph, name: str, shape: Sequence[int], mean: Array
     return _standardized(graph, graph.input(name, shape), mean, std)
 
 
+def token_ids(graph: Graph, spec: PolicySpec) -> Value:
+    if graph.portable:
+        return graph.input("padded_token_ids", [1, spec.max_tokens], ir.DataType.INT64)
+    return graph.input("token_ids", [1, "tokens"], ir.DataType.INT64)
+
+
+def tokens_present(graph: Graph, spec: PolicySpec) -> Value:
+    """Which of the instruction's slots hold a token, as (max_tokens,) bool. The others are padding."""
+    count = graph.input("token_count", [1], ir.DataType.INT64)
+    return graph.op("Less", np.arange(spec.max_tokens, dtype=np.int64), count)
+
+
+def step_input(graph: Graph) -> Value:
+    return graph.input("step", [1], ir.DataType.INT64)
+
+
 def _standardized(graph: Graph, x: Value, mean: ArrayLike, std: ArrayLike) -> Value:
     return graph.op("Div", graph.op("Sub", x, np.asarray(mean, np.float32)), np.asarray(std, np.float32))
 
@@ -80,6 +96,6 @@ def _gathered(graph: Graph, size: ImageSize) -> Value:
 
 
 def _normalized(graph: Graph, x: Value) -> Value:
-    """This commutes with the resize, but must come before the padding."""
+    """The normalised pixels. This commutes with the resize, but must come before the padding."""
     offset, scale = graph.input("pixel_offset", [3, 1, 1]), graph.input("pixel_scale", [3, 1, 1])
     return graph.op("Div", graph.op("Sub", graph.op("Div", x, np.array(255, np.float32)), offset), scale)

@@ -1,27 +1,44 @@
 """Rewrites a portable graph at a lower precision, spelt out as casts and Q/DQ nodes the way TensorRT reads them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.bundle.manifest import Precision, Role
-from taktd.engines.families.blocks.portable import REORDERS_CHANNELS
-from taktd.engines.graph.builder import TENSORRT_DOMAIN, Graph, Value, constant_array, ints, is_constant, only_consumer
+from taktd.engines.graph.builder import (
+    REORDERS_CHANNELS,
+    TENSORRT_DOMAIN,
+    Graph,
+    Value,
+    constant_array,
+    ints,
+    is_constant,
+    only_consumer,
+    reroute,
+)
 from taktd.engines.graph.inference import FP4_DYNAMIC_QUANTIZE
 from taktd.engines.quantize import formats
-from taktd.engines.quantize.calibration import ChannelStatistics, StageStatistics, quantizable_products
+from taktd.engines.quantize.calibration import (
+    ChannelStatistics,
+    ConvolutionRanges,
+    StageStatistics,
+    quantizable,
+    quantizable_products,
+)
 from taktd.engines.quantize.conditioning import TINY, Conditioning, best_for_eight_bits, smoothing_for
-from taktd.engines.quantize.convolutions import quantize_for_gpu
-from taktd.engines.quantize.half import MAX_PEAK, halve
-from taktd.engines.quantize.qdq import dequantized, narrowed, quantized
+from taktd.engines.quantize.half import MAX_PEAK, halve, narrowed
 
 MAX_INT8_NOISE = 0.05
 """A product stays in float16 if INT8 would add more noise than this share of its usual result."""
 # Room above what calibration saw. Against generated scenes, photographs took SmolVLA's norms to 1.4 times that, its
 # attention and its gates to 3 times, and its image encoder's GELUs to 8 times. Room costs a float format no accuracy.
 _BOUNDED_HEADROOM, _UNBOUNDED_HEADROOM, _FLOAT_HEADROOM = 1.25, 3, 8
+_CONVOLUTION_HEADROOM: dict[Precision, float] = {"int8": 1.1, "fp8": 2}
 _ACTIVATIONS = ("Mul", "Gelu", "Relu")
 _LARGEST_HALF, _SMALLEST_NORMAL_HALF = 65504, np.array(2**-14, np.float16)
 # Four bits pay where reading the weights is the cost. An image encoder has too many tokens for that, and suffers most.
@@ -37,12 +54,15 @@ def lower_precision(
     half_tensors: Collection[str] = (),
     static_scales: bool = False,
 ) -> None:
-    """`half_tensors` pass between stages in float16. `static_scales` is INT8 in its plainest form."""
+    """Rewrite a stage at `precision`. `half_tensors` pass between stages in float16.
+
+    `static_scales` is INT8 in its plainest form.
+    """
     seen = _reordered_in_weights(graph, statistics.products)
     products = quantizable_products(graph)
     weights = {name: constant_array(node.inputs[1]) for name, node in products.items()}
     halve(graph, statistics.peaks, half_tensors)
-    quantize_for_gpu(graph, _FOR_CAMERAS.get(precision, precision), statistics.convolutions, static_scales)
+    _quantize_convolutions(graph, _FOR_CAMERAS.get(precision, precision), statistics.convolutions, static_scales)
     if sees_frames := role in ("camera", "image") or any(value.name == "pixels" for value in graph.ir.inputs):
         precision = _FOR_CAMERAS.get(precision, precision)
     if precision == "fp16":
@@ -54,7 +74,10 @@ def lower_precision(
 
 
 def _reordered_in_weights(graph: Graph, seen: dict[str, ChannelStatistics]) -> dict[str, ChannelStatistics]:
-    """A float32 graph cannot do this: it shares its weights with the CPU's. Returns `seen` in the new order."""
+    """Fold each reordering of channels into the weights after it, and return `seen` in the new order.
+
+    A float32 graph cannot do this: it shares its weights with the CPU's.
+    """
     seen = dict(seen)
     for gather in [node for node in graph.ir if REORDERS_CHANNELS in node.metadata_props]:
         product = only_consumer(gather.outputs[0])
@@ -78,7 +101,10 @@ def _source(x: Value | None) -> str:
 
 
 class _Product:
-    """x @ weight in float16, on its way to fewer bits. `weight` and the statistics follow each change to `x`."""
+    """One product x @ weight in float16, on its way to fewer bits.
+
+    `weight` and the statistics follow each change to `x`.
+    """
 
     def __init__(
         self, graph: Graph, node: ir.Node, weight: Floats, inputs: ChannelStatistics, sees_frames: bool
@@ -109,7 +135,7 @@ class _Product:
     def replace(
         self, x: Value, weight: Value, restored: Floats, finish: Callable[[Value], Value] | None = None
     ) -> None:
-        """`finish` makes the result of the new product's.
+        """Give the product its new operands. `finish` makes the result of the new product's.
 
         The average input meets the same rounding errors every time, so their effect is taken off as a bias.
         """
@@ -147,8 +173,8 @@ def _int8(product: _Product) -> None:
     product.condition(conditioning)
     graph, rounded = product.graph, formats.to_int8(product.weight)
     peaks = graph.op("Max", graph.op("ReduceMax", graph.op("Abs", product.x), ints(-1)), _SMALLEST_NORMAL_HALF)
-    x = quantized(graph, graph.op("Div", product.x, peaks), np.array(1 / formats.INT8_MAX, np.float16), np.int8)
-    product.replace(x, dequantized(graph, rounded, axis=1), rounded.restored, lambda y: graph.op("Mul", y, peaks))
+    x = _quantized(graph, graph.op("Div", product.x, peaks), np.array(1 / formats.INT8_MAX, np.float16), np.int8)
+    product.replace(x, _dequantized(graph, rounded, axis=1), rounded.restored, lambda y: graph.op("Mul", y, peaks))
 
 
 def _static_int8(product: _Product) -> None:
@@ -162,16 +188,16 @@ def _static_int8(product: _Product) -> None:
     product.condition(conditioning)
     graph, rounded = product.graph, formats.to_int8(product.weight)
     scale = formats.half_scale(np.array(headroom * product.peak), formats.INT8_MAX).astype(np.float32)
-    x = quantized(graph, graph.op("Cast", product.x, to=ir.DataType.FLOAT), scale, np.int8)
-    weight = dequantized(graph, rounded, axis=1, dtype=np.float32)
+    x = _quantized(graph, graph.op("Cast", product.x, to=ir.DataType.FLOAT), scale, np.int8)
+    weight = _dequantized(graph, rounded, axis=1, dtype=np.float32)
     product.replace(x, weight, rounded.restored, lambda y: narrowed(graph, y))
 
 
 def _fp8(product: _Product) -> None:
     graph, rounded = product.graph, formats.to_fp8(product.weight)
     scale = formats.half_scale(np.array(_FLOAT_HEADROOM * product.peak), formats.FP8_MAX)
-    x = quantized(graph, product.x, scale, rounded.levels.dtype)
-    product.replace(x, dequantized(graph, rounded, axis=1), rounded.restored)
+    x = _quantized(graph, product.x, scale, rounded.levels.dtype)
+    product.replace(x, _dequantized(graph, rounded, axis=1), rounded.restored)
 
 
 def _int4(product: _Product) -> None:
@@ -195,7 +221,7 @@ def _nvfp4(product: _Product) -> None:
     product.replace(x, weight, rounded.restored)
 
 
-def nvfp4_operands(graph: Graph, x: Value, peak: float, rounded: formats.Rounded) -> tuple[Value, Value]:
+def nvfp4_operands(graph: Graph, x: Value, peak: float, rounded: formats.RoundedWeight) -> tuple[Value, Value]:
     """Both sides of a product, in the layout of NVIDIA's Model Optimizer: blocks along the last axis, float32 out."""
     block = formats.NVFP4_BLOCK
     graph.require_opset(23)
@@ -217,3 +243,61 @@ def _importance(product: _Product) -> Floats:
 
 
 _REWRITES: dict[Precision, Callable[[_Product], None]] = {"int8": _int8, "fp8": _fp8, "int4": _int4, "nvfp4": _nvfp4}
+
+
+def _quantize_convolutions(
+    graph: Graph, precision: Precision, ranges: Mapping[str, ConvolutionRanges], float32_scales: bool
+) -> None:
+    """Put a float16 graph's convolutions in eight bits, with one scale for each input. TensorRT has none in four."""
+    if precision not in _CONVOLUTION_HEADROOM:
+        return
+    to_format, largest = (
+        (formats.to_int8, formats.INT8_MAX) if precision == "int8" else (formats.to_fp8, formats.FP8_MAX)
+    )
+    dtype = np.float32 if float32_scales else np.float16
+    rounded_inputs: dict[Value, Value] = {}
+    for name, node in quantizable(graph, "Conv").items():
+        x, weight, bias, *_ = (*node.inputs, None)
+        if x is None or node.outputs[0].dtype != ir.DataType.FLOAT16:
+            continue
+        weights = constant_array(weight).astype(np.float32)
+        rounded = to_format(weights.reshape(len(weights), -1).T)
+        rounded = replace(rounded, levels=rounded.levels.T.reshape(weights.shape))
+        if x not in rounded_inputs:
+            scale = formats.half_scale(_CONVOLUTION_HEADROOM[precision] * np.abs(ranges[name].inputs).max(), largest)
+            given = graph.op("Cast", x, to=ir.DataType.FLOAT) if float32_scales else x
+            rounded_inputs[x] = _quantized(graph, given, scale.astype(dtype), rounded.levels.dtype)
+        node.replace_input_with(0, rounded_inputs[x])
+        node.replace_input_with(1, _dequantized(graph, rounded, axis=0, dtype=dtype))
+        if float32_scales:
+            reroute(node.outputs[0], partial(narrowed, graph))
+            if bias is not None:
+                node.replace_input_with(2, graph.constant(constant_array(bias).astype(dtype)))
+    if not float32_scales:
+        _round_skip_branches(rounded_inputs)
+
+
+def _round_skip_branches(rounded_inputs: Mapping[Value, Value]) -> None:
+    """A block's input is added to its result. Unless that is in eight bits too, it must be written twice."""
+    for x, rounded in rounded_inputs.items():
+        for node, index in list(x.uses()):
+            if node.op_type == "Add" and (other := node.inputs[1 - index]) and _is_convolved(other):
+                node.replace_input_with(index, rounded)
+
+
+def _is_convolved(x: Value) -> bool:
+    return (node := x.producer()) is not None and node.op_type == "Conv"
+
+
+def _quantized(graph: Graph, x: Value, scale: Array, levels: DTypeLike) -> Value:
+    """`x` rounded to the type `levels`, and back. `scale` has the type of `x`.
+
+    TensorRT does a product in eight bits if both of its operands come from a DequantizeLinear.
+    """
+    step, zero = graph.constant(scale), graph.constant(np.zeros((), levels))
+    return graph.op("DequantizeLinear", graph.op("QuantizeLinear", x, step, zero), step, zero)
+
+
+def _dequantized(graph: Graph, weight: formats.RoundedWeight, *, axis: int, dtype: DTypeLike = np.float16) -> Value:
+    zeros = np.zeros(weight.scale.shape, weight.levels.dtype)
+    return graph.op("DequantizeLinear", weight.levels, weight.scale.astype(dtype), zeros, axis=axis)

@@ -1,11 +1,18 @@
 """What a policy reads and returns, pieced together from its checkpoint, its dataset and the user's flags."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families.checkpoint import statistics
-from taktd.engines.families.checkpoint.config import ACTION, IMAGE_PREFIX, STATE, Feature, PolicyConfig
+from taktd.engines.families.checkpoint.config import (
+    ACTION,
+    EMPTY_CAMERA_PREFIX,
+    IMAGE_PREFIX,
+    STATE,
+    Feature,
+    Hints,
+    PolicyConfig,
+)
 from taktd.engines.families.checkpoint.dataset import (
     DatasetInfo,
     action_space_of,
@@ -13,50 +20,15 @@ from taktd.engines.families.checkpoint.dataset import (
     read_dataset,
     read_training_dataset,
 )
-from taktd.engines.families.checkpoint.processors import Processors
-from taktd.engines.families.checkpoint.source import Source
-from taktd.engines.families.checkpoint.statistics import Normalizer
-from taktd.engines.kinds.policy.spec import (
-    Action,
-    ActionSpace,
-    Camera,
-    Images,
-    ImageSize,
-    PolicySpec,
-    Scaling,
-    Solver,
-    State,
-)
-
-EMPTY_CAMERA_PREFIX = f"{IMAGE_PREFIX}empty_camera_"
+from taktd.engines.families.checkpoint.processors import Normalizer, Processors, datasets_in, select_dataset
+from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.kinds.policy.spec import Action, Camera, Images, ImageSize, PolicySpec, Scaling, Solver, State
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What the user says about a checkpoint. Each field is the `taktd convert` flag of that name."""
+class PolicyIO:
+    """A policy's inputs and outputs, as the parts of its spec. `notes` collects what its user should know of them."""
 
-    dataset: str | None = None
-    fps: float | None = None
-    joints: Sequence[str] | None = None
-    action_space: ActionSpace | None = None
-    rename: Mapping[str, str] = field(default_factory=dict)
-    optional_cameras: Sequence[str] = ()
-    statistics: str | None = None
-    unnormalized: Sequence[str] = ()
-    backbone: str | None = None
-    base: str | None = None
-    size: tuple[int, int] | None = None
-
-    def refuse_all_but(self, model: str, *allowed: str) -> None:
-        if given := [name for name, value in vars(self).items() if value and name not in allowed]:
-            flag = given[0].replace("_", "-").replace("cameras", "camera")
-            raise CheckpointError(f"--{flag} does not apply to {model}. Leave it out.")
-
-
-class Interface:
-    """Builds the parts of a policy's spec, and collects in `notes` what its user should know about them."""
-
-    def __init__(self, source: Source, config: PolicyConfig, processors: Processors, hints: Hints) -> None:
+    def __init__(self, source: Repository, config: PolicyConfig, processors: Processors, hints: Hints) -> None:
         self.notes: list[str] = []
         self._config = config
         self._hints = hints
@@ -65,7 +37,7 @@ class Interface:
         self.inputs, self._outputs = self._choose_statistics(processors)
 
     def rename(self) -> dict[str, str]:
-        """The user's names come first, so that they are the ones that messages show."""
+        """The model's name for each name that is sent. The user's come first, so that messages show them."""
         known = {*self._config.input_features, *self._trained_rename}
         added = {
             IMAGE_PREFIX + sent if IMAGE_PREFIX + sent in known else sent: self._input_named(target, "--rename")
@@ -77,7 +49,7 @@ class Interface:
         return rename
 
     def cameras(self, features: Mapping[str, Feature]) -> list[Camera]:
-        """A camera is required if training had it. A fine-tune's config also lists its base model's cameras."""
+        """The cameras, each required if training had it. A fine-tune's config also lists its base model's."""
         in_dataset, sizes = self._dataset.cameras if self._dataset else {}, self._sizes_in_dataset()
         real = {name for name in features if not name.startswith(EMPTY_CAMERA_PREFIX)}
         trained = {self._renamed(name) for name in (*self.inputs.table, *in_dataset)} & set(features)
@@ -146,7 +118,7 @@ class Interface:
         )
 
     def spec_without_text(self, action: Action, solver: Solver, history: int | None = None) -> PolicySpec:
-        """For a model that is built for its cameras, each at the size that it had in training."""
+        """The spec of a model that is built for its cameras, each at the size that it had in training."""
         self._hints.refuse_all_but(
             self._config.type,
             "dataset",
@@ -187,7 +159,7 @@ class Interface:
     def _state_size(self) -> int:
         return self.inputs.width(STATE) or self._config.input_features[STATE].shape[0]
 
-    def _find_dataset(self, source: Source) -> DatasetInfo | None:
+    def _find_dataset(self, source: Repository) -> DatasetInfo | None:
         if self._hints.dataset is not None:
             return read_dataset(self._hints.dataset)
         try:
@@ -203,14 +175,14 @@ class Interface:
         if raw:
             self.notes.append(f"{listing(sorted(raw))} is not normalised, as --unnormalized asked.")
         dataset = self._hints.statistics
-        known = statistics.datasets_in(processors.inputs.table) | statistics.datasets_in(processors.outputs.table)
+        known = datasets_in(processors.inputs.table) | datasets_in(processors.outputs.table)
         if dataset is not None and dataset not in known:
             raise CheckpointError(
                 f"--statistics {dataset}: the datasets in this checkpoint are {listing(sorted(known))}"
             )
 
         def chosen(normalizer: Normalizer) -> Normalizer:
-            table = statistics.select_dataset(normalizer.table, dataset) if dataset else normalizer.table
+            table = select_dataset(normalizer.table, dataset) if dataset else normalizer.table
             modes = {name: mode for name, mode in normalizer.modes.items() if name not in raw}
             return replace(normalizer, table=table, modes=modes)
 

@@ -1,0 +1,163 @@
+"""The image encoders that several families share: ResNet and SigLIP."""
+
+import itertools
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from taktd.engines.arrays import Array
+from taktd.engines.families.blocks import layers
+from taktd.engines.families.checkpoint.weights import Weights
+from taktd.engines.graph.builder import Graph, Value
+
+ResNetName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
+RESNET_NAMED = ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4")
+RESNET_NUMBERED = ("0", "1", "4", "5", "6", "7")
+"""What a ResNet's parts are called once they are put into a Sequential."""
+_STRIDE = 32
+_NORM_EPS = 1e-5
+_CHANNELS_IN_A_GROUP = 16
+
+
+def resnet_grid(height: int, width: int) -> tuple[int, int]:
+    return -(-height // _STRIDE), -(-width // _STRIDE)
+
+
+class ResNet:
+    """A ResNet as torchvision has it, up to its last feature map. Its depth and widths are read from the weights.
+
+    It may be applied to several images, which then share its weights.
+    """
+
+    def __init__(self, graph: Graph, tensors: Weights, names: tuple[str, ...], *, group_norm: bool = False) -> None:
+        self._graph, self._tensors, self._names, self._group_norm = graph, tensors, names, group_norm
+        self._weights: dict[str, tuple[Value, Value]] = {}
+        self.channels = 3
+        """The channels of its result, once it has been applied."""
+        tensors.skip(r".*\.num_batches_tracked")
+
+    def __call__(self, x: Value, height: int, width: int) -> Value:
+        """`x` is (images, 3, height, width)."""
+        self._size = height, width
+        graph, (first, first_norm, *stages) = self._graph, (self._tensors / name for name in self._names)
+        # Three channels are too few for the integer kernels to gain.
+        self._halve()
+        x = graph.op("Relu", self._normed_convolution(x, first, first_norm, 2, quantizable=False))
+        x = graph.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        self._halve()
+        for number, stage in enumerate(stages):
+            for index in itertools.takewhile(lambda index: stage.has(f"{index}.conv1.weight"), itertools.count()):  # noqa: B023
+                x = self._block(x, stage / index, stride=2 if number and not index else 1)
+        return x
+
+    def _halve(self) -> None:
+        self._size = -(-self._size[0] // 2), -(-self._size[1] // 2)
+
+    def _block(self, x: Value, block: Weights, stride: int) -> Value:
+        count, y = 3 if block.has("conv3.weight") else 2, x
+        for number in range(1, count + 1):
+            y = self._graph.op("Relu", y) if number > 1 else y
+            strides = stride > 1 and number == count - 1  # The first convolution of 3x3 does.
+            if strides:
+                self._halve()
+            y = self._normed_convolution(y, block / f"conv{number}", block / f"bn{number}", 1 + strides)
+        if block.has("downsample.0.weight"):
+            x = self._normed_convolution(x, block / "downsample.0", block / "downsample.1", stride)
+        return self._graph.op("Relu", self._graph.op("Add", y, x))
+
+    def _normed_convolution(
+        self, x: Value, layer: Weights, norm: Weights, stride: int, quantizable: bool = True
+    ) -> Value:
+        graph, shape = self._graph, layer.shape_of("weight", axes=4)
+        self.channels = channels = shape[0]
+        if layer.scope not in self._weights:
+            weight, bias = layer.take("weight", *shape), np.zeros(channels, np.float32)
+            if not self._group_norm:
+                gain = norm.take("weight", channels) / np.sqrt(
+                    norm.take("running_var", channels).astype(float) + _NORM_EPS
+                )
+                weight = (weight * gain[:, None, None, None]).astype(np.float32)
+                bias = (norm.take("bias", channels) - norm.take("running_mean", channels) * gain).astype(np.float32)
+            self._weights[layer.scope] = graph.constant(weight), graph.constant(bias)
+        x = graph.op("Conv", x, *self._weights[layer.scope], strides=[stride] * 2, pads=[shape[-1] // 2] * 4)
+        x = layers.marked(x, quantizable)
+        if not self._group_norm:
+            return x
+        groups = max(channels // _CHANNELS_IN_A_GROUP, 1)
+        normed = layers.standardized(graph, graph.reshape(x, 0, groups, -1), groups, _NORM_EPS)
+        normed = graph.reshape(normed, 0, channels, *self._size)
+        gain, bias = (norm.take(name, channels)[:, None, None] for name in ("weight", "bias"))
+        return graph.op("Add", graph.op("Mul", normed, gain), bias)
+
+
+class SiglipConfig(BaseModel):
+    """The sizes of a SigLIP vision transformer. The defaults are transformers' own, which a saved config omits."""
+
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt = 12
+    num_attention_heads: PositiveInt = 16
+    num_channels: Literal[3] = 3
+    image_size: PositiveInt = 224
+    patch_size: PositiveInt = 32
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    layer_norm_eps: PositiveFloat = 1e-6
+    fixed_positions: bool = False
+    """PaliGemma's takes only its own size. SmolVLM's maps any grid to the positions that it knows."""
+
+
+def siglip(
+    graph: Graph, pixels: Value, tensors: Weights, config: SiglipConfig, grid: tuple[int, int], images: int
+) -> Value:
+    """The SigLIP vision transformer, as SmolVLM and PaliGemma have it.
+
+    It takes (images, 3, height, width) to (images, patches, hidden_size). `grid` is the rows and columns of patches.
+    """
+    x = _embed_patches(graph, pixels, tensors / "embeddings", config, grid)
+    for index in range(config.num_hidden_layers):
+        x = _encoder_layer(graph, x, tensors / "encoder.layers" / index, config, images, grid[0] * grid[1])
+    return layers.layer_norm(graph, x, tensors / "post_layernorm", config.hidden_size, config.layer_norm_eps)
+
+
+def _embed_patches(graph: Graph, pixels: Value, tensors: Weights, config: SiglipConfig, grid: tuple[int, int]) -> Value:
+    width, patch = config.hidden_size, config.patch_size
+    side = config.image_size // patch
+    kernel = tensors.take("patch_embedding.weight", width, 3, patch, patch)
+    x = graph.op("Conv", pixels, kernel, tensors.take("patch_embedding.bias", width), strides=[patch, patch])
+    x = graph.op("Transpose", graph.reshape(x, 0, width, -1), perm=[0, 2, 1])
+    rows, columns = (
+        np.arange(side) if config.fixed_positions else _nearest_trained_positions(count, side) for count in grid
+    )
+    table = tensors.take("position_embedding.weight", side * side, width)
+    return graph.op("Add", x, table[(rows[:, None] * side + columns).ravel()])
+
+
+def _nearest_trained_positions(count: int, trained_count: int) -> Array:
+    """Each patch's trained position. In float32, as in transformers: exact arithmetic breaks ties differently."""
+    boundaries = np.arange(1 / trained_count, 1.0, 1 / trained_count).astype(np.float32)
+    fractions = np.arange(count, dtype=np.float32) * (np.float32(1) / np.float32(count))
+    return np.searchsorted(boundaries, fractions, side="right")
+
+
+def _encoder_layer(graph: Graph, x: Value, tensors: Weights, config: SiglipConfig, images: int, tokens: int) -> Value:
+    width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
+    attention, heads = tensors / "self_attn", config.num_attention_heads
+    weight, bias = attention.take("out_proj.weight", width, width), attention.take("out_proj.bias", width)
+    with graph.token_by_token(tokens):
+        y = layers.layer_norm(graph, x, tensors / "layer_norm1", width, eps)
+        projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
+        query, key, value = layers.linears(graph, y, attention, projections, width, bias=not graph.portable)
+    if graph.portable:
+        # A key's bias changes no softmax and a value's can be added afterwards, which saves a GPU a pass over both.
+        query = graph.op("Add", query, attention.take("q_proj.bias", width))
+        bias = bias + weight @ attention.take("v_proj.bias", width)
+    y = layers.self_attention(graph, (query, key, value), tokens, heads, width // heads, images)
+    with graph.token_by_token(tokens):
+        x = graph.op("Add", x, layers.affine(graph, y, weight, bias))
+        y = layers.layer_norm(graph, x, tensors / "layer_norm2", width, eps)
+        spare = layers.spare_columns(graph, inner)
+        (y,) = layers.linears(graph, y, tensors / "mlp", {"fc1": inner}, width, bias=True, spare=spare)
+        y = graph.op("Gelu", y, approximate="tanh")
+        y = layers.linear(graph, y, tensors / "mlp.fc2", (width, inner), bias=True, spare_inputs=spare)
+        return graph.op("Add", x, y)
