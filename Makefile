@@ -42,7 +42,7 @@ test-export: $(VENV)-export/.installed
 # On a machine with a GPU. An extra that does not install is reported, and the others are still tested.
 test-gpu:
 	@if $(MAKE) --no-print-directory $(VENV)/.installed-gpu; then \
-		$(BIN)/python tools/gpu_report.py $(REPORT) $(BUNDLES); \
+		$(BIN)/python tools/hardware/gpu_report.py $(REPORT) $(BUNDLES); \
 	else \
 		echo "taktd could not be installed from the network. Trying with the packages that $(PYTHON) has." >&2; \
 		$(MAKE) --no-print-directory test-gpu-offline; \
@@ -50,8 +50,8 @@ test-gpu:
 
 # With the packages that $(PYTHON) has, PyTorch among them, and with the wheels in $(WHEELS) for those that it lacks.
 test-gpu-offline:
-	$(PYTHON) tools/offline_venv.py $(VENV)-offline $(WHEELS)
-	$(VENV)-offline/bin/python tools/gpu_report.py $(REPORT) $(BUNDLES)
+	$(PYTHON) tools/hardware/offline_venv.py $(VENV)-offline $(WHEELS)
+	$(VENV)-offline/bin/python tools/hardware/gpu_report.py $(REPORT) $(BUNDLES)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -91,6 +91,6 @@ $(VENV)-export/.installed: pyproject.toml
 	$(VENV)-export/bin/python -m pip install --quiet --editable '.[export,lerobot]' 'lerobot[feetech]==0.6.1' torch==2.11.0 pytest pytest-timeout
 	touch $@
 
-$(VENV)/.vendor-apis: $(VENV)/.installed tools/vendor_apis.py
-	$(BIN)/python tools/vendor_apis.py fetch $(VENV)/vendor-apis
+$(VENV)/.vendor-apis: $(VENV)/.installed tools/hardware/vendor_apis.py
+	$(BIN)/python tools/hardware/vendor_apis.py fetch $(VENV)/vendor-apis
 	touch $@

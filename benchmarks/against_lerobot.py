@@ -2,8 +2,8 @@
 
     python benchmarks/against_lerobot.py CHECKPOINT --lerobot-python PYTHON
 
-CHECKPOINT comes from `tools/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders take
-turns, one request each per round, so that a noisy machine slows them alike. Each round has the next case.
+CHECKPOINT comes from `tools/references/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders
+take turns, one request each per round, so that a noisy machine slows them alike. Each round has the next case.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from taktd.robots import Chunk, Client
 from taktd.runtime.launch import launch_daemon
 from taktd.runtime.measuring.bench import summarize
 
-ORACLE = Path(__file__).resolve().parents[1] / "tools/lerobot_oracle.py"
+ORACLE = Path(__file__).resolve().parents[1] / "tools/references/lerobot_oracle.py"
 PRECISIONS = ("fp32", "int8")
 BACK_TO_BACK_ECHOES = 200
 

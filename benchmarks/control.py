@@ -1,9 +1,10 @@
 """The controller on the real clock: a steady run, then the daemon killed and restarted.
 
-    python benchmarks/control.py [--seconds 60] [--hz 50] [--inference-ms 150] [--mode rtc]
+    python benchmarks/control.py CHECKPOINT [--backbone DIR] [--seconds 60] [--hz 50] [--inference-ms 150] [--mode rtc]
 
-The policy is the tests' tiny SmolVLA with a chunk of 50 rows, and 100 solver steps to keep a core busy. Its answers
-are held back to the wanted time. The robot is an arm that follows its commands, with two 480x640 cameras of noise.
+CHECKPOINT is a tiny SmolVLA with the cameras `top` and `wrist`. It gets a chunk of 50 rows, and 100 solver steps to
+keep a core busy. Its answers are held back to the wanted time. The robot is an arm that follows its commands, with two
+480x640 cameras of noise.
 """
 
 import argparse
@@ -20,24 +21,23 @@ import numpy as np
 
 from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.robots import Command, Controller
 from taktd.robots.control.modes import DEFAULT_MODE
 from taktd.robots.control.record import Spread
 from taktd.runtime.demo.run import DelayedClient
 from taktd.runtime.launch import launch_daemon
 
-DATA = Path(__file__).resolve().parents[1] / "tests/data/lerobot"
 PHASE_S = 3
 
 
-def make_bundle(folder: Path, hz: float) -> list[str]:
+def make_bundle(source: Path, backbone: str | None, folder: Path, hz: float) -> list[str]:
     """Returns the arguments that serve it."""
-    checkpoint = shutil.copytree(DATA / "default", folder / "checkpoint")
+    checkpoint = shutil.copytree(source, folder / "checkpoint")
     config = json.loads((checkpoint / "config.json").read_text())
     changes = {"chunk_size": 50, "n_action_steps": 50, "num_steps": 100}
     (checkpoint / "config.json").write_text(json.dumps(config | changes))
-    hints = Hints(fps=hz, action_space="absolute", backbone=str(DATA / "backbone"))
+    hints = Hints(fps=hz, action_space="absolute", backbone=backbone)
     convert(str(checkpoint), folder / "policy", ConvertOptions(hints=hints))
     return [str(folder / "policy"), "--threads=1"]
 
@@ -95,13 +95,15 @@ def run(serve: list[str], seconds: float, mode: str, inference_s: float) -> dict
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--backbone", help="as for `taktd convert`")
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--hz", type=float, default=50)
     parser.add_argument("--inference-ms", type=float, default=150)
     parser.add_argument("--mode", default=DEFAULT_MODE)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        serve = make_bundle(Path(scratch), arguments.hz)
+        serve = make_bundle(arguments.checkpoint, arguments.backbone, Path(scratch), arguments.hz)
         print(json.dumps(run(serve, arguments.seconds, arguments.mode, arguments.inference_ms / 1e3), indent=2))
 
 

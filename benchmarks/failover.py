@@ -19,7 +19,7 @@ from pathlib import Path
 
 from taktd.robots import Client, Controller, Joint, Limits
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import LOOPS_FROM, echo_policy, observation
+from tools.references.echo_policy import LOOPS_FROM, echo_policy, observation
 
 _SECONDS, _DIES_AFTER_S = 4.0, 1.2
 _LIMITS = Limits([Joint(name, low=-1e7, high=1e7, max_speed=1e9, max_acceleration=1e12) for name in ("pan", "lift")])

@@ -2,7 +2,8 @@
 
     python -m benchmarks.latent_contract WORK_FOLDER
 
-WORK_FOLDER is the one in which tools/sim_world/train.py made that model. NVFP4 is emulated. It needs '.[sim,export]'.
+WORK_FOLDER is the one in which tools/training/sim_world/train.py made that model. NVFP4 is emulated. It needs
+'.[sim,export]'.
 """
 
 import argparse
@@ -29,11 +30,11 @@ from taktd.engines.stepping import finish
 from taktd.engines.verify.run import verify_bundle
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, STATE
-from tools.sim_world.bundle import AUTOENCODER_MANIFEST
-from tools.sim_world.head import write_head
-from tools.sim_world.networks import Decoder, Encoder, as_pixels
-from tools.training import optimize
-from tools.two_stage import PEAK_RATE, Pair, export_pair, rounded_directly, two_stage
+from tools.training.common import optimize
+from tools.training.sim_world.bundle import AUTOENCODER_MANIFEST
+from tools.training.sim_world.head import write_head
+from tools.training.sim_world.networks import Decoder, Encoder, as_pixels
+from tools.training.two_stage import PEAK_RATE, Pair, export_pair, rounded_directly, two_stage
 
 _DEMONSTRATIONS, _BATCH, _UNSEEN_EPISODES = 1200, 16, 20
 # So that even a pair that verification refuses can be served, and judged in closed loop.
@@ -54,7 +55,7 @@ def jointly(pair: Pair, steps: int) -> Pair:
 
 def demonstrations(folder: Path) -> dict[str, np.ndarray]:
     if not (path := folder / "demonstrations.npz").exists():
-        from tools.sim_policy.demonstrations import collect
+        from tools.training.sim_policy.demonstrations import collect
 
         np.savez(path, **collect(_DEMONSTRATIONS, processes=2))
     return dict(np.load(path))
@@ -62,7 +63,7 @@ def demonstrations(folder: Path) -> dict[str, np.ndarray]:
 
 def unseen_observations() -> list[dict]:
     from taktd.robots.sim.robot import SimRobot
-    from tools.sim_policy.wandering import wander
+    from tools.training.sim_policy.wandering import wander
 
     with SimRobot() as robot:
         return [

@@ -2,8 +2,8 @@
 
     python benchmarks/precisions.py CHECKPOINT...
 
-A policy's CHECKPOINT comes from `tools/lerobot_oracle.py make`, and is judged on LeRobot's answers in its cases.
-Calibration is synthetic, so it has seen none of them. Another kind of model is judged on its own float32 graph.
+A policy's CHECKPOINT comes from `tools/references/lerobot_oracle.py make`, and is judged on LeRobot's answers in its
+cases. Calibration is synthetic, so it has seen none of them. Another kind of model is judged on its own float32 graph.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     python benchmarks/sam2.py WORK_FOLDER --oracle-python PYTHON
 
-PYTHON has what tools/model_oracle.py needs. Both sides go from a new frame and a box to a mask at the frame's size.
+PYTHON has what tools/references/model_oracle.py needs. Both sides go from a new frame and a box to a mask at the
+frame's size.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from taktd.engines.verify.cases import case_files, read_arrays
 from taktd.robots import Client, Prompt
 from taktd.runtime.launch import launch_daemon
 
-ORACLE = Path(__file__).parents[1] / "tools/model_oracle.py"
+ORACLE = Path(__file__).parents[1] / "tools/references/model_oracle.py"
 SAM = "facebook/sam2.1-hiera-tiny"
 PRECISIONS = ("fp32", "int8")
 

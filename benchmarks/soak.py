@@ -31,7 +31,7 @@ from taktd.robots.observations import made_up_observation
 from taktd.robots.transport.keys import read_key, write_new_keys
 from taktd.robots.wire import TAG, Message
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import echo_policy, observation
+from tools.references.echo_policy import echo_policy, observation
 
 _CLIENTS, _KILL_PERIOD_S, _PATIENCE_MS = 8, 2.0, 30_000
 _FATES = ("answered", "typed error", "wrong or second reply", "no reply", "garbage refused")
@@ -117,7 +117,7 @@ def soak(folder: Path, requests: int, reloads: int) -> None:
         f"--bind=ipc://{folder}/s",
     ]
     processes, known, rng = multiprocessing.get_context("forkserver"), known_answers(), random.Random(0)
-    processes.set_forkserver_preload(["taktd.engines.model", "taktd.runtime.launch", "tools.echo_policy"])
+    processes.set_forkserver_preload(["taktd.engines.model", "taktd.runtime.launch", "tools.references.echo_policy"])
     counts, stop = processes.RawArray("q", _CLIENTS * len(_FATES)), processes.RawValue("b")
 
     def fates() -> dict[str, int]:

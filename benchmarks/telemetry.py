@@ -1,17 +1,15 @@
 """What telemetry costs: a request's latency with it and without, and an idle daemon's CPU time.
 
-    python benchmarks/telemetry.py [BUNDLE]
+    python benchmarks/telemetry.py [BUNDLE] [--sysfs-root DIR]
 
-The sensors are files that imitate an AGX Orin's, so the time that a real I2C bus takes is left out. Two daemons take
-turns in a shuffled order. Identical processes differ by a per cent or two, so both are started anew for each trial.
+It reads this machine's power sensors, or those under DIR. Two daemons take turns in a shuffled order. Identical
+processes differ by a per cent or two, so both are started anew for each trial.
 """
 
 import argparse
 import json
 import random
 import statistics
-import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,9 +18,6 @@ from taktd.engines.builtin import SIM_POLICY
 from taktd.robots import Client, RobotStatus
 from taktd.robots.observations import made_up_observation
 from taktd.runtime.launch import launch_daemon
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from support.energy import agx_orin, orin_nano
 
 _BACK_TO_SLEEP_S = 8
 
@@ -51,22 +46,21 @@ def trial(bundle: Path, sysfs: Path, seconds: float, idle_s: float) -> dict[str,
             before_s = cpu_seconds(daemons["on"].process.pid)
             time.sleep(idle_s)
             result["idle_share_of_a_core"] = (cpu_seconds(daemons["on"].process.pid) - before_s) / idle_s
-            assert clients["on"].health()["models"][0]["energy"]["chunks"] == len(ratios)
+            if (metered := clients["on"].health()["models"][0]["energy"]["chunks"]) != len(ratios):
+                raise SystemExit(f"{metered or 0} of {len(ratios)} requests were metered. Has {sysfs} a power sensor?")
     return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundle", type=Path, nargs="?", default=SIM_POLICY["fp32"])
+    parser.add_argument("--sysfs-root", type=Path, default=Path("/sys"), help="as for `taktd serve`")
     parser.add_argument("--trials", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=5, help="of each trial")
     parser.add_argument("--idle-seconds", type=float, default=20)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        (orin_nano(root) / "bus/i2c/devices/1-0040/hwmon/hwmon1/name").unlink()  # Keeps its thermal zones and clocks.
-        idles_s = [arguments.idle_seconds] + [0] * (arguments.trials - 1)
-        trials = [trial(arguments.bundle, agx_orin(root), arguments.seconds, idle_s) for idle_s in idles_s]
+    idles_s = [arguments.idle_seconds] + [0] * (arguments.trials - 1)
+    trials = [trial(arguments.bundle, arguments.sysfs_root, arguments.seconds, idle_s) for idle_s in idles_s]
     ratios = [found["ratio"] for found in trials]
     summary = {
         "median_ms": statistics.median(found["median_ms"] for found in trials),

@@ -16,7 +16,7 @@ from taktd.robots.lerobot import Wiring, make_robot
 from taktd.runtime.cli import app
 from taktd.runtime.errors import StartupError
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import echo_policy
+from tools.references.echo_policy import echo_policy
 
 MADE = []
 PROFILE = "format_version = 1\n" + "".join(

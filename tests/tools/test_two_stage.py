@@ -12,8 +12,8 @@ from taktd.engines.graph.tensorrt_rules import NEWEST, violations
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from tools.nvfp4 import export_nvfp4, quantized, rounded  # noqa: E402
-from tools.two_stage import Pair, rounded_directly, two_stage  # noqa: E402
+from tools.training.nvfp4 import export_nvfp4, quantized, rounded  # noqa: E402
+from tools.training.two_stage import Pair, rounded_directly, two_stage  # noqa: E402
 
 
 def test_rounding_is_e2m1():

@@ -1,6 +1,6 @@
 """Parity and benchmarks of every backend on this machine's GPU, as one report. `make test-gpu` runs it.
 
-    python tools/gpu_report.py REPORT.md [BUNDLE...]
+    python tools/hardware/gpu_report.py REPORT.md [BUNDLE...]
 
 Each BUNDLE is built, verified and timed too, beside the built-in policy. The checks in tests/stand_in follow. They run
 taktd's device code with PyTorch as the engine, and so need no backend.
@@ -23,7 +23,7 @@ from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.bundle.store import Bundle, open_bundle
 from taktd.engines.errors import EngineError
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TAKTD = [sys.executable, "-m", "taktd.runtime"]
 STAND_IN = [sys.executable, "-m", "stand_in"]
 # Every test builds engines, which takes minutes on a small Jetson.

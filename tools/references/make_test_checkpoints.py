@@ -1,6 +1,6 @@
 """Writes tests/data/lerobot: tiny SmolVLA checkpoints that LeRobot saved, with the answers that it gave.
 
-Run it in the environment that tools/lerobot_oracle.py needs. A checkpoint without a model.safetensors uses
+Run it in the environment that tools/references/lerobot_oracle.py needs. A checkpoint without a model.safetensors uses
 that of `default`, which keeps the repository small.
 """
 
@@ -23,7 +23,7 @@ from lerobot.processor import NormalizerProcessorStep, RenameObservationsProcess
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-FOLDER = Path(__file__).resolve().parents[1] / "tests/data/lerobot"
+FOLDER = Path(__file__).resolve().parents[2] / "tests/data/lerobot"
 BACKBONE = Path("backbone")
 WEIGHTS = "model.safetensors"
 # The double space before a digit is tokenized differently by tokenizer.json and by transformers.

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from taktd.engines.builtin import SIM_POLICY, SIM_WORLD
 from taktd.robots.sim.tasks import CAMERA, HZ, JOINTS, STATE, STATE_NAMES, TASKS
-from tools.sim_policy.checkpoint import VOCABULARY, Normalizers, word_ids
-from tools.sim_world.networks import LATENT, Encoder, encode_all, perceptron
-from tools.sim_world.train import trained
-from tools.training import export, optimize
+from tools.training.common import export, optimize
+from tools.training.sim_policy.checkpoint import VOCABULARY, Normalizers, word_ids
+from tools.training.sim_world.networks import LATENT, Encoder, encode_all, perceptron
+from tools.training.sim_world.train import trained
 
 _WORD_WIDTH, _WIDTH, _BATCH, _STEPS, _CASES = 16, 384, 256, 8000, 64
 

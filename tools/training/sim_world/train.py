@@ -1,7 +1,7 @@
 """Trains the built-in world model on the simulator, and converts it into engines/builtin.
 
     pip install '.[sim,export]'
-    python -m tools.sim_world.train WORK_FOLDER
+    python -m tools.training.sim_world.train WORK_FOLDER
 
 WORK_FOLDER keeps the episodes and the weights. Whichever of them is there already is not made again.
 """
@@ -16,9 +16,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from taktd.robots.sim.graphics import require_simulator
-from tools.sim_world.bundle import write_builtin
-from tools.sim_world.networks import FACT_CENTRES, FACT_UNITS, Decoder, Dynamics, Encoder, as_pixels, encode_all
-from tools.training import optimize
+from tools.training.common import optimize
+from tools.training.sim_world.bundle import write_builtin
+from tools.training.sim_world.networks import (
+    FACT_CENTRES,
+    FACT_UNITS,
+    Decoder,
+    Dynamics,
+    Encoder,
+    as_pixels,
+    encode_all,
+)
 
 Episodes = dict[str, Tensor]
 
@@ -29,7 +37,7 @@ _FACTS = len(FACT_UNITS)
 def load_episodes(folder: Path, count: int) -> Episodes:
     if not (path := folder / "episodes.npz").exists():
         require_simulator()
-        from tools.sim_world.episodes import collect
+        from tools.training.sim_world.episodes import collect
 
         folder.mkdir(parents=True, exist_ok=True)
         np.savez(path, **collect(count))

@@ -1,7 +1,7 @@
 """Trains the built-in segmenter on the simulator's own masks, and converts it into engines/builtin.
 
     pip install '.[sim,export]'
-    python -m tools.sim_segmenter.train WORK_FOLDER
+    python -m tools.training.sim_segmenter.train WORK_FOLDER
 
 WORK_FOLDER keeps the pictures and the weights. Whichever of them is there already is not made again.
 """
@@ -21,8 +21,8 @@ from taktd.engines.convert.options import ConvertOptions
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, LABELS
 from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
-from tools.sim_segmenter.network import SIZE_PX, Segmenter
-from tools.training import export, optimize
+from tools.training.common import export, optimize
+from tools.training.sim_segmenter.network import SIZE_PX, Segmenter
 
 _EPISODE_TICKS, _FRAME_EVERY_TICKS = 100, 12
 _BATCH, _CROP_PX, _STORED_CASES = 12, 128, 3
@@ -40,7 +40,7 @@ resize = "stretch"
 def collect(episodes: int) -> dict[str, np.ndarray]:
     require_simulator()
     from taktd.robots.sim.robot import SimRobot
-    from tools.sim_policy.wandering import wander
+    from tools.training.sim_policy.wandering import wander
 
     with SimRobot(SIZE_PX) as robot:
         pairs = [

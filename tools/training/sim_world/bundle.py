@@ -11,8 +11,8 @@ from taktd.engines.builtin import SIM_WORLD
 from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
 from taktd.robots.sim.tasks import CAMERA, HZ, JOINTS, STATE, STATE_NAMES
-from tools.sim_world.networks import LATENT, Decoder, Dynamics, Encoder, as_pixels, encode_all
-from tools.training import export
+from tools.training.common import export
+from tools.training.sim_world.networks import LATENT, Decoder, Dynamics, Encoder, as_pixels, encode_all
 
 _BATCH, _STORED_CASES, _CASE_STEPS = 8, 3, 8
 _SURPRISE_STEPS, _FALSE_ALARMS = 4, 1e-3

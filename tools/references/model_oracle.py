@@ -1,9 +1,9 @@
 """Answers from transformers' SAM 2, diffusers' Wan VAE and LeRobot's TD-MPC, as cases for `--cases`.
 
-    python tools/model_oracle.py sam2 facebook/sam2.1-hiera-tiny FOLDER     real photographs, from scikit-image
-    python tools/model_oracle.py wan FOLDER                                 full size, with seeded weights
-    python tools/model_oracle.py tdmpc FOLDER                               the same
-    python tools/model_oracle.py tests                                      small ones, into tests/data/models
+    model_oracle.py sam2 facebook/sam2.1-hiera-tiny FOLDER     real photographs, from scikit-image
+    model_oracle.py wan FOLDER                                 full size, with seeded weights
+    model_oracle.py tdmpc FOLDER                               the same
+    model_oracle.py tests                                      small ones, into tests/data/models
 
 It needs Python 3.12 and: pip install 'lerobot[smolvla,diffusion]==0.6.1' scikit-image. It does not import taktd.
 """
@@ -19,7 +19,7 @@ import skimage.data
 import torch
 from PIL import Image
 
-TEST_DATA = Path(__file__).parents[1] / "tests/data/models"
+TEST_DATA = Path(__file__).parents[2] / "tests/data/models"
 SAM = "facebook/sam2.1-hiera-tiny"
 # Points and boxes on whole objects. The prompts are model-chosen, and were fixed before any mask was seen.
 PHOTOGRAPHS = {

@@ -10,7 +10,7 @@ from taktd.robots.sim.robot import SimRobot
 from taktd.robots.sim.scenes import Vector
 from taktd.robots.sim.tasks import CAMERA, STATE, TASKS
 from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
-from tools.sim_policy.expert import TOP_SPEED_M_S, expert_action
+from tools.training.sim_policy.expert import TOP_SPEED_M_S, expert_action
 
 CHUNK_ROWS = 32
 _FRAME_EVERY_TICKS = 3

@@ -1,7 +1,7 @@
 """Quantizes a PyTorch encoder and decoder to NVFP4 without moving the latents that a policy reads.
 
     pip install '.[export]'
-    python -m tools.two_stage MODULE:FUNCTION FOLDER
+    python -m tools.training.two_stage MODULE:FUNCTION FOLDER
 
 FUNCTION returns a Pair. FOLDER gets encoder.onnx and decoder.onnx, for a manifest and `taktd convert --reference`.
 
@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tools.nvfp4 import export_nvfp4, quantized
-from tools.training import optimize
+from tools.training.common import optimize
+from tools.training.nvfp4 import export_nvfp4, quantized
 
 _CALIBRATION_BATCHES = 8
 PEAK_RATE = 5e-4

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from taktd.engines.graph.builder import Graph, constant_array, is_constant
 from taktd.engines.quantize import formats
-from taktd.engines.quantize.explicit import nvfp4_operands
-from tools.training import export
+from taktd.engines.quantize.gpu import nvfp4_operands
+from tools.training.common import export
 
 BLOCK = formats.NVFP4_BLOCK
 # Room above what calibration saw, which also leaves training some.

@@ -1,7 +1,7 @@
 """NVIDIA's real Python bindings and PyCUDA's source, for the tests to hold their doubles to. It needs no GPU.
 
-    python tools/vendor_apis.py fetch FOLDER
-    python tools/vendor_apis.py describe MODULE NAME...
+    python tools/hardware/vendor_apis.py fetch FOLDER
+    python tools/hardware/vendor_apis.py describe MODULE NAME...
 
 TensorRT's bindings import against libraries whose factories return null, and their signatures can then be read.
 """

@@ -13,7 +13,7 @@ from taktd.runtime.demo.stages import RECORDED_FRAMES, RECORDED_STATES
 def main() -> None:
     require_simulator()
     from taktd.robots.sim.robot import SimRobot
-    from tools.sim_policy.expert import expert_action
+    from tools.training.sim_policy.expert import expert_action
 
     observations, action, task = [], np.zeros(4), TASKS[3]
     with SimRobot() as robot:

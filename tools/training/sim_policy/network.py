@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from taktd.engines.families.keypoint_flow import Sizes
+from taktd.engines.families.keypoint_flow import KeypointFlowSizes
 
 
 class Block(nn.Module):
@@ -19,7 +19,7 @@ class Block(nn.Module):
 
 
 class KeypointFlow(nn.Module):
-    def __init__(self, sizes: Sizes, state_size: int, chunk_values: int) -> None:
+    def __init__(self, sizes: KeypointFlowSizes, state_size: int, chunk_values: int) -> None:
         super().__init__()
         self.sizes = sizes
         width, inputs = sizes.width, [3, *sizes.channels]

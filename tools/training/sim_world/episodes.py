@@ -5,7 +5,7 @@ import numpy as np
 from taktd.robots.sim.robot import SimRobot
 from taktd.robots.sim.tasks import CAMERA
 from taktd.runtime.evaluation.cells import FIRST_TRAINING_SEED
-from tools.sim_policy.wandering import wander
+from tools.training.sim_policy.wandering import wander
 
 FRAME_EVERY_TICKS = 4
 _EPISODE_TICKS = 104

@@ -1,7 +1,8 @@
 """Writes tests/data/families: tiny ACT, Diffusion Policy, π0 and π0.5 checkpoints that LeRobot saved, with its answers.
 
-Run it in the environment that tools/lerobot_oracle.py needs. LeRobot fixes the widths of its ResNets and its Gemmas, so
-they are narrowed here, and nothing else is changed. A checkpoint without weights uses those that `weights.txt` names.
+Run it in the environment that tools/references/lerobot_oracle.py needs. LeRobot fixes the widths of its ResNets and its
+Gemmas, so they are narrowed here, and nothing else is changed. A checkpoint without weights uses those that
+`weights.txt` names.
 """
 
 import json
@@ -25,7 +26,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, normalizers, processors, trainers
 
-FOLDER = Path(__file__).resolve().parents[1] / "tests/data/families"
+FOLDER = Path(__file__).resolve().parents[2] / "tests/data/families"
 WEIGHTS, TOKENIZER, VOCABULARY = "model.safetensors", "tokenizer", 400
 TASKS = ["open the drawer", " Move_cube  42\nto the café "]
 _PI = {"chunk_size": 10, "n_action_steps": 8, "max_state_dim": 16, "max_action_dim": 16, "image_resolution": (28, 28)}

@@ -1,6 +1,6 @@
 """How close the energy figures come to the truth, on simulated devices whose true power is known.
 
-    python benchmarks/energy.py
+    python tests/simulate_energy.py
 
 The sensor updates every 100 ms, watches a quarter of that, averages over a second and reads 5% high. The meter's clock
 is 7 s ahead. The figures are errors in per cent: the mean and the worst over the seeds.
@@ -8,7 +8,6 @@ is 7 s ahead. The figures are errors in per cent: the mean and the worst over th
 
 import argparse
 import json
-import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
@@ -16,11 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from doubles.powered_device import ACTIVE_W, FLAWED, calibrated_run, robot_at_work
 from taktd.telemetry.bridge.fit import fit_to_meter
 from taktd.telemetry.meter.log import read_meter_log
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from doubles.powered_device import ACTIVE_W, FLAWED, calibrated_run, robot_at_work
 
 
 def errors(seed: int, seconds: int, scratch: Path) -> dict[str, float]:

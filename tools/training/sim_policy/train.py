@@ -1,7 +1,7 @@
 """Trains the built-in policy on the simulator, and converts it into engines/builtin.
 
     pip install '.[sim,export]'
-    python -m tools.sim_policy.train WORK_FOLDER
+    python -m tools.training.sim_policy.train WORK_FOLDER
 
 WORK_FOLDER keeps the demonstrations and the checkpoint. Whichever of them is there already is not made again.
 """
@@ -15,8 +15,8 @@ import torch
 from torch.nn import functional
 
 from taktd.robots.sim.graphics import require_simulator
-from tools.sim_policy.checkpoint import SIZES, Normalizers, word_ids, write_checkpoint, write_package_bundles
-from tools.sim_policy.network import KeypointFlow
+from tools.training.sim_policy.checkpoint import SIZES, Normalizers, word_ids, write_checkpoint, write_package_bundles
+from tools.training.sim_policy.network import KeypointFlow
 
 _BATCH = 48
 _NOISES_PER_FRAME = 4
@@ -72,7 +72,7 @@ def main() -> None:
     saved, checkpoint = arguments.folder / "demonstrations.npz", arguments.folder / "checkpoint"
     if not saved.exists():
         require_simulator()
-        from tools.sim_policy.demonstrations import collect
+        from tools.training.sim_policy.demonstrations import collect
 
         arguments.folder.mkdir(parents=True, exist_ok=True)
         np.savez(saved, **collect(arguments.episodes, arguments.threads))

@@ -12,14 +12,14 @@ from safetensors.numpy import save_file
 from taktd.engines.builtin import SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.convert.convert import convert
 from taktd.engines.convert.options import ConvertOptions
-from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.families.keypoint_flow import Sizes
+from taktd.engines.families.checkpoint.config import Hints
+from taktd.engines.families.keypoint_flow import KeypointFlowSizes
 from taktd.engines.verify.cases import Case, case_files, read_case, write_case
 from taktd.robots.sim.tasks import CAMERA, FRAME_PX, HZ, JOINTS, STATE, STATE_NAMES, TASKS
-from tools.sim_policy.network import KeypointFlow
+from tools.training.sim_policy.network import KeypointFlow
 
 VOCABULARY = ["[UNK]", *sorted({word for task in TASKS for word in task.instruction.split()})]
-SIZES = Sizes(
+SIZES = KeypointFlowSizes(
     convolutions=[(16, 5, 2), (32, 3, 2), (32, 3, 1), (16, 1, 1)],
     keypoint_range=4,
     vocabulary=len(VOCABULARY),

@@ -7,7 +7,7 @@ import numpy as np
 from taktd.robots.sim.robot import SimRobot
 from taktd.robots.sim.scenes import Vector
 from taktd.robots.sim.tasks import TASKS
-from tools.sim_policy.expert import TOP_SPEED_M_S, expert_action
+from tools.training.sim_policy.expert import TOP_SPEED_M_S, expert_action
 
 
 def wander(robot: SimRobot, seed: int, ticks: int) -> Iterator[Vector]:

@@ -1,6 +1,6 @@
 """Installs taktd without a network, in an environment that borrows this Python's packages and changes none of them.
 
-    python tools/offline_venv.py VENV WHEELS
+    python tools/hardware/offline_venv.py VENV WHEELS
 
 What this Python lacks is taken from the folder WHEELS. If that lacks it too, the error gives the command that fills it.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 from pip._vendor import tomli
 from pip._vendor.packaging.requirements import Requirement
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def requirements(project: Path) -> list[Requirement]:
