@@ -2,8 +2,8 @@
 
     python benchmarks/against_lerobot.py CHECKPOINT --lerobot-python PYTHON
 
-CHECKPOINT comes from `tools/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders take
-turns, one request each per round, so that a noisy machine slows them alike. Each round has the next case.
+CHECKPOINT comes from `tools/references/lerobot_oracle.py make`, and PYTHON is that tool's interpreter. The contenders
+take turns, one request each per round, so that a noisy machine slows them alike. Each round has the next case.
 """
 
 import argparse
@@ -23,13 +23,14 @@ from typing import Any
 import numpy as np
 import zmq
 
+from taktd.engines.kinds.policy.kind import policy_case
 from taktd.engines.kinds.registry import open_bundle
-from taktd.engines.verify.cases import case_files, read_case
+from taktd.engines.verify.cases import case_files, read_arrays
 from taktd.robots import Chunk, Client
 from taktd.runtime.launch import launch_daemon
 from taktd.runtime.measuring.bench import summarize
 
-ORACLE = Path(__file__).resolve().parents[1] / "tools/lerobot_oracle.py"
+ORACLE = Path(__file__).resolve().parents[1] / "tools/references/lerobot_oracle.py"
 PRECISIONS = ("fp32", "int8")
 BACK_TO_BACK_ECHOES = 200
 
@@ -86,8 +87,11 @@ def echo_timer(frames: list[np.ndarray]) -> Iterator[Timer]:
 def accuracy(client: Client, bundle: Path, cases: Path) -> dict[str, Any]:
     """Actions as they come through the daemon. It does not send latents, so the drift is `taktd verify`'s."""
     sigma = np.array(client.describe()["models"][0]["outputs"][0]["statistics"]["std"])
-    answered = [read_case(path) for path in case_files(cases)]
-    errors = [(client.predict(case.observation, noise=case.noise).actions - case.actions) / sigma for case in answered]
+    answered = [policy_case(path.name, read_arrays(path)) for path in case_files(cases)]
+    errors = [
+        (client.predict(case.inputs, noise=case.arguments["noise"]).actions - case.answers["action"]) / sigma
+        for case in answered
+    ]
     verified = json.loads(taktd("verify", bundle, "--cases", cases, "--json"))
     return {
         "cases": len(answered),
@@ -102,7 +106,7 @@ def accuracy(client: Client, bundle: Path, cases: Path) -> dict[str, Any]:
 
 def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, threads: int) -> dict[str, Any]:
     paths, ready_s = case_files(checkpoint / "cases"), {}
-    case = read_case(paths[0])
+    case = policy_case(paths[0].name, read_arrays(paths[0]))
     with ExitStack() as stack:
         clients = {}
         for precision, bundle in bundles.items():
@@ -113,7 +117,7 @@ def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, th
             clients[precision] = stack.enter_context(Client(daemon.endpoint, timeout_s=300))
         results = {name: accuracy(client, bundles[name], checkpoint / "cases") for name, client in clients.items()}
         lerobot = stack.enter_context(lerobot_timer(python, checkpoint, threads))
-        frames = [value for value in (*case.observation.values(), case.noise) if isinstance(value, np.ndarray)]
+        frames = [value for value in (*case.inputs.values(), case.arguments["noise"]) if isinstance(value, np.ndarray)]
         echo = stack.enter_context(echo_timer(frames))
         lerobot(paths[0]), echo()
 
@@ -121,10 +125,11 @@ def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, th
         chunks: dict[str, list[Chunk]] = {name: [] for name in clients}
         for number in range(rounds):
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
-            case = read_case(path := paths[number % len(paths)])
+            path = paths[number % len(paths)]
+            case = policy_case(path.name, read_arrays(path))
             lerobot_ms.append(lerobot(path))
             for name, client in clients.items():
-                chunks[name].append(client.predict(case.observation, noise=case.noise))
+                chunks[name].append(client.predict(case.inputs, noise=case.arguments["noise"]))
                 echo_ms.append(echo())
         warm_echo_ms = statistics.median(echo() for _ in range(BACK_TO_BACK_ECHOES))
 

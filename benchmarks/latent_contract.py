@@ -2,7 +2,8 @@
 
     python -m benchmarks.latent_contract WORK_FOLDER
 
-WORK_FOLDER is the one in which tools/sim_world/train.py made that model. NVFP4 is emulated. It needs '.[sim,export]'.
+WORK_FOLDER is the one in which tools/training/sim_world/train.py made that model. NVFP4 is emulated. It needs
+'.[sim,export]'.
 """
 
 import argparse
@@ -16,24 +17,22 @@ import torch
 from torch import Tensor, nn
 
 from taktd.engines.backends.cpu import CpuBackend
-from taktd.engines.background.compare import default_limits
 from taktd.engines.builtin import SIM_WORLD
-from taktd.engines.bundle.manifest import Tolerance
-from taktd.engines.convert.imported.bundle import import_model
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import CheckpointError
-from taktd.engines.kinds.registry import open_bundle
-from taktd.engines.model import BackgroundModel
+from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS
+from taktd.engines.kinds.registry import kind_of, open_bundle
 from taktd.engines.stepping import finish
+from taktd.engines.verify.loaded import load_bundle
 from taktd.engines.verify.run import verify_bundle
 from taktd.robots.sim.graphics import require_simulator
 from taktd.robots.sim.tasks import CAMERA, STATE
-from tools.sim_world.bundle import AUTOENCODER_MANIFEST
-from tools.sim_world.head import write_head
-from tools.sim_world.networks import Decoder, Encoder, as_pixels
-from tools.training import optimize
-from tools.two_stage import PEAK_RATE, Pair, export_pair, rounded_directly, two_stage
+from tools.training.common import optimize
+from tools.training.sim_world.bundle import AUTOENCODER_MANIFEST
+from tools.training.sim_world.head import write_head
+from tools.training.sim_world.networks import Decoder, Encoder, as_pixels
+from tools.training.two_stage import PEAK_RATE, Pair, export_pair, rounded_directly, two_stage
 
 _DEMONSTRATIONS, _BATCH, _UNSEEN_EPISODES = 1200, 16, 20
 # So that even a pair that verification refuses can be served, and judged in closed loop.
@@ -54,7 +53,7 @@ def jointly(pair: Pair, steps: int) -> Pair:
 
 def demonstrations(folder: Path) -> dict[str, np.ndarray]:
     if not (path := folder / "demonstrations.npz").exists():
-        from tools.sim_policy.demonstrations import collect
+        from tools.training.sim_policy.demonstrations import collect
 
         np.savez(path, **collect(_DEMONSTRATIONS, processes=2))
     return dict(np.load(path))
@@ -62,7 +61,7 @@ def demonstrations(folder: Path) -> dict[str, np.ndarray]:
 
 def unseen_observations() -> list[dict]:
     from taktd.robots.sim.robot import SimRobot
-    from tools.sim_policy.wandering import wander
+    from tools.training.sim_policy.wandering import wander
 
     with SimRobot() as robot:
         return [
@@ -75,7 +74,7 @@ def unseen_observations() -> list[dict]:
 
 def latents_and_psnr(folder: Path, observations: list[dict]) -> tuple[np.ndarray, float]:
     bundle = open_bundle(folder)
-    world = BackgroundModel.load(bundle, CpuBackend().suited_to(bundle)).engine
+    world = load_bundle(bundle, CpuBackend().suited_to(bundle)).model
     latents = np.stack([finish(world.encoding(observation), world.times) for observation in observations])
     error = finish(world.decoding(latents), world.times) - np.float32([item[CAMERA] for item in observations])
     return latents, 20 * np.log10(255 / np.sqrt(np.mean(error**2)))
@@ -114,8 +113,8 @@ def main() -> None:
         folder / "head/bundle",
         folder / "head/lenient",
     )
-    for bundle, tolerance in ((head, None), (lenient, Tolerance(**dict.fromkeys(Tolerance.model_fields, _ANYTHING)))):
-        import_model(manifest, bundle, cases=folder / "head/cases", tolerance=tolerance, replace=True)
+    for bundle, tolerance in ((head, None), (lenient, dict.fromkeys(DEFAULT_LIMITS["fp32"], _ANYTHING))):
+        convert(manifest, bundle, ConvertOptions(cases=folder / "head/cases", tolerance=tolerance, replace=True))
 
     def draw() -> tuple[dict[str, Tensor], Tensor]:
         batch = torch.randint(len(samples["frames"]), (_BATCH,)).numpy()
@@ -129,8 +128,8 @@ def main() -> None:
             torch.manual_seed(0)
             export_pair(method(pair, arguments.steps), folder / name)
             manifest.write_text(AUTOENCODER_MANIFEST)
-        figures = default_limits(open_bundle(SIM_WORLD).manifest.world, "nvfp4").keys() - {"rollout_drift"}
-        options = ConvertOptions(replace=True, reference=SIM_WORLD, limits=dict.fromkeys(figures, _ANYTHING))
+        figures = kind_of(open_bundle(SIM_WORLD)).default_limits("nvfp4").keys() - {"rollout_drift"}
+        options = ConvertOptions(replace=True, reference=SIM_WORLD, tolerance=dict.fromkeys(figures, _ANYTHING))
         worlds[name] = convert(str(manifest), folder / name / "bundle", options)[0].folder, verdict(manifest, head)
 
     observations = [{name: item[name] for name in (CAMERA, STATE)} for item in unseen_observations()]
@@ -139,7 +138,8 @@ def main() -> None:
     for name, (world, judged) in worlds.items():
         latents, psnr = latents_and_psnr(world, observations)
         drift = np.linalg.norm(latents - exact) / np.linalg.norm(exact)
-        error = verify_bundle(lenient, CpuBackend(), folder / "head/cases", encoder=world).report.action_rms_sigma
+        report = verify_bundle(lenient, CpuBackend(), folder / "head/cases", encoder=world).report
+        error = report.figures["action_rms_sigma"]
         won = successes(lenient, world, arguments.episodes)
         print(f"| {name} | {psnr:.1f} dB | {drift:.3f} | {error:.3f} | {won} | {judged} |", flush=True)
 

@@ -2,8 +2,8 @@
 
     python benchmarks/precisions.py CHECKPOINT...
 
-A policy's CHECKPOINT comes from `tools/lerobot_oracle.py make`, and is judged on LeRobot's answers in its cases.
-Calibration is synthetic, so it has seen none of them. Another kind of model is judged on its own float32 graph.
+A policy's CHECKPOINT comes from `tools/references/lerobot_oracle.py make`, and is judged on LeRobot's answers in its
+cases. Calibration is synthetic, so it has seen none of them. Another kind of model is judged on its own float32 graph.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def measure(checkpoint: str, form: str, cases: str, compiler: Compiler) -> list[
     options = ConvertOptions("int8" if form == STATIC else form, only_for="gpu", static_scales=form == STATIC)
     with tempfile.TemporaryDirectory() as scratch:
         bundle, report = convert(checkpoint, Path(scratch, "bundle"), options)
-        if bundle.manifest.policy:
+        if bundle.manifest.kind == "policy":
             report = verify_bundle(bundle.folder, EmulatingBackend(), Path(checkpoint, cases)).report
         compiled = compile_bundle(bundle, compiler)
     total = compiled.total

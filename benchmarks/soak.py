@@ -24,13 +24,13 @@ import zmq
 from taktd.engines.backends.base import select_backend
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.kinds.registry import describe, open_bundle
-from taktd.engines.model import Model
+from taktd.engines.verify.loaded import load_bundle
 from taktd.robots import Client
 from taktd.robots.observations import made_up_observation
 from taktd.robots.transport.keys import read_key, write_new_keys
 from taktd.robots.wire import TAG, Message
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import echo_policy, observation
+from tools.references.echo_policy import echo_policy, observation
 
 _CLIENTS, _KILL_PERIOD_S, _PATIENCE_MS = 8, 2.0, 30_000
 _FATES = ("answered", "typed error", "wrong or second reply", "no reply", "garbage refused")
@@ -88,9 +88,9 @@ def ask(number: int, endpoint: str, folder: Path, known: tuple, counts, stop) ->
 def known_answers() -> tuple:
     bundles = [open_bundle(folder) for folder in SIM_POLICY.values()]
     values = made_up_observation(describe(bundles[0])["inputs"])
-    noise = np.random.default_rng(0).standard_normal(bundles[0].policy.noise_shape, np.float32)
-    models = [Model.load(bundle, select_backend(threads=1)) for bundle in bundles]
-    return values, noise, {model.bundle.fingerprint: model.policy.predict(values, noise).actions for model in models}
+    noise = np.random.default_rng(0).standard_normal(bundles[0].manifest.spec.noise_shape, np.float32)
+    models = [load_bundle(bundle, select_backend(threads=1)) for bundle in bundles]
+    return values, noise, {loaded.bundle.fingerprint: loaded.model.predict(values, noise).actions for loaded in models}
 
 
 def usage(pid: int) -> tuple[float, int, int]:
@@ -116,7 +116,7 @@ def soak(folder: Path, requests: int, reloads: int) -> None:
         f"--bind=ipc://{folder}/s",
     ]
     processes, known, rng = multiprocessing.get_context("forkserver"), known_answers(), random.Random(0)
-    processes.set_forkserver_preload(["taktd.engines.model", "taktd.runtime.launch", "tools.echo_policy"])
+    processes.set_forkserver_preload(["taktd.engines.model", "taktd.runtime.launch", "tools.references.echo_policy"])
     counts, stop = processes.RawArray("q", _CLIENTS * len(_FATES)), processes.RawValue("b")
 
     def fates() -> dict[str, int]:

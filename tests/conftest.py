@@ -27,7 +27,6 @@ from support.model import make_model_bundle  # noqa: E402
 from taktd.robots import Client  # noqa: E402
 from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator  # noqa: E402
 from taktd.runtime.launch import launch_daemon  # noqa: E402
-from tools.echo_policy import echo_policy  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -91,6 +90,8 @@ def family_bundle(tmp_path_factory):
 @pytest.fixture(scope="session")
 def echo(tmp_path_factory):
     """The echo policy with that offset, made when first asked for."""
+    from tools.references.echo_policy import echo_policy  # Late: most tests need nothing of tools/.
+
     return functools.cache(lambda offset: echo_policy(tmp_path_factory.mktemp("echo") / "echo", offset))
 
 

@@ -11,7 +11,7 @@ from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.quantize.calibration import ChannelStatistics, quantizable_products
-from taktd.engines.quantize.int8 import quantize_graph
+from taktd.engines.quantize.cpu import quantize_graph
 
 # A busy machine must not decide a close race.
 _CLEARLY = 1.1

@@ -10,18 +10,20 @@ from taktd.engines.convert.kernel_timing import is_clearly_slower, is_slower_in_
 from taktd.engines.convert.options import CUDA_PRECISIONS, Target
 from taktd.engines.convert.stages import cuda_file, stage_file, with_weight_sizes
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.blocks.layers import QUANTIZABLE, SQUARE_ATTENTION
-from taktd.engines.families.blocks.portable import HALVABLE
-from taktd.engines.graph.builder import Graph, constant_array
+from taktd.engines.graph.builder import HALVABLE, QUANTIZABLE, SQUARE_ATTENTION, Graph, constant_array
 from taktd.engines.graph.tiling import tile
 from taktd.engines.progress import Progress
-from taktd.engines.quantize.attention import attention_shape, quantizable_attention, quantize_attention
 from taktd.engines.quantize.calibration import StageStatistics, quantizable_layers, quantizable_products, weight_shape
-from taktd.engines.quantize.convolutions import quantize_for_cpu
-from taktd.engines.quantize.explicit import lower_precision
+from taktd.engines.quantize.cpu import (
+    attention_shape,
+    quantizable_attention,
+    quantize_attention,
+    quantize_for_cpu,
+    quantize_graph,
+)
+from taktd.engines.quantize.gpu import lower_precision
 from taktd.engines.quantize.half import caches_that_fit, sum_in_float32
-from taktd.engines.quantize.int8 import quantize_graph
-from taktd.engines.quantize.plan import Layer
+from taktd.engines.quantize.plan import QuantizableLayer
 
 _WORTH_COLLECTING_BYTES = 100 * 10**6
 # Layers that are faster in float may make the weights this much larger.
@@ -59,7 +61,7 @@ class Lowering:
         """The stages that measured faster in one piece, with float attention."""
         return [name for name, tiles in self._tiles.items() if not tiles]
 
-    def faster_in_float(self, progress: Progress) -> list[Layer]:
+    def faster_in_float(self, progress: Progress) -> list[QuantizableLayer]:
         """Such products as memory allows, the smallest first. One of each shape is timed."""
         if self._lanes is None:
             return []
@@ -82,7 +84,7 @@ class Lowering:
                 allowance -= layer.weights
         return kept
 
-    def write(self, kept: Collection[Layer], progress: Progress) -> list[Stage]:
+    def write(self, kept: Collection[QuantizableLayer], progress: Progress) -> list[Stage]:
         """Only the stages that differ from the last time are written again."""
         lowered = []
         for stage in self._stages:
@@ -95,7 +97,7 @@ class Lowering:
             lowered.append(stage.model_copy(update={"file": file}))
         return lowered
 
-    def _layers_of(self, stage: Stage) -> list[Layer]:
+    def _layers_of(self, stage: Stage) -> list[QuantizableLayer]:
         graph, seen, layers = Graph.load(self._folder / stage.file), self._statistics[stage.name], []
         weighted, attention = quantizable_layers(graph), quantizable_attention(graph)
         self._half_tensors |= caches_that_fit(graph, seen.peaks)
@@ -103,11 +105,13 @@ class Lowering:
             if (name := str(node.name)) in weighted:
                 inputs, outputs = weight_shape(node)
                 layers.append(
-                    Layer(stage.name, name, 2 * seen.runs * seen.rows[name] * inputs * outputs, inputs * outputs)
+                    QuantizableLayer(
+                        stage.name, name, 2 * seen.runs * seen.rows[name] * inputs * outputs, inputs * outputs
+                    )
                 )
             elif name in attention:
                 tokens, heads, width = attention_shape(node)
-                layers.append(Layer(stage.name, name, 4 * seen.runs * tokens**2 * heads * width, 0))
+                layers.append(QuantizableLayer(stage.name, name, 4 * seen.runs * tokens**2 * heads * width, 0))
         return layers
 
     def _write(self, stage: Stage, kept: set[str], path: Path) -> None:

@@ -16,7 +16,7 @@ from taktd.engines.convert.verifier import VariantVerifier
 from taktd.engines.kinds.cases import Report
 from taktd.engines.progress import announced, quiet
 from taktd.engines.quantize.calibration import calibrate
-from taktd.engines.quantize.plan import MOST_SPLITS, Layer, Trial, find_plan
+from taktd.engines.quantize.plan import MOST_SPLITS, QuantizableLayer, Trial, find_plan
 
 BUDGET = 2 / 3
 """The share of each limit that quantization may take on the stored cases. The rest is for unseen ones."""
@@ -44,7 +44,7 @@ class MixedPrecision:
         faster = lowering.faster_in_float(progress)
 
         @lru_cache(maxsize=1)
-        def attempt(*fragile: Layer) -> tuple[Sequence[Stage], Report]:
+        def attempt(*fragile: QuantizableLayer) -> tuple[Sequence[Stage], Report]:
             stages = lowering.write([*faster, *fragile], progress)
             return stages, self._verifier.verify(self._target, stages)
 
@@ -72,7 +72,7 @@ class MixedPrecision:
         verifier, numbers = self._verifier, itertools.count(1)
         cases = verifier.answered(self._float_stages, verifier.cases.calibration_cases[:_RANKING_CASES])
 
-        def errors_with_only(layers: Sequence[Layer]) -> Array:
+        def errors_with_only(layers: Sequence[QuantizableLayer]) -> Array:
             verifier.progress(f"Finding the fragile layers: trial {next(numbers)} of at most {2 * MOST_SPLITS}")
             stages = self._lowering.write({*self._lowering.layers} - {*layers}, quiet)
             return self._in_budgets(verifier.judge(self._target, stages, cases), figures)
@@ -85,7 +85,7 @@ class MixedPrecision:
     def _lanes(self, stage: Stage) -> int:
         return CpuBackend().lanes_by_role(self._verifier.kind.plan).get(stage.role, 1)
 
-    def _note(self, kept: Sequence[Layer], reason: str) -> str:
+    def _note(self, kept: Sequence[QuantizableLayer], reason: str) -> str:
         stages = ", ".join(f"{count} in {name}" for name, count in Counter(layer.stage for layer in kept).items())
         count = f"{len(kept)} of {len(self._lowering.layers)} layers"
         return f"For the {self._target.upper()}, {count} stay in float ({stages}): {reason}."

@@ -6,7 +6,7 @@ from typing import Literal
 
 from taktd.engines.bundle.manifest import Limits, Precision
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 
 Target = Literal["cpu", "gpu"]
 CPU_PRECISIONS = ("fp32", "int8")

@@ -13,8 +13,8 @@ from taktd.engines.convert.options import ConvertOptions, Target
 from taktd.engines.convert.stages import write_float_stages
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families import read_checkpoint
-from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.families.checkpoint.source import Source as CheckpointFiles
+from taktd.engines.families.checkpoint.config import Hints
+from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.recipe import Recipe
 from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.kinds.registry import open_bundle
@@ -56,7 +56,7 @@ class CheckpointSource(Source):
 
     def __init__(self, location: str, options: ConvertOptions) -> None:
         super().__init__(options)
-        self.recipe, self.name = read_checkpoint(CheckpointFiles(location), options.hints), location
+        self.recipe, self.name = read_checkpoint(Repository(location), options.hints), location
 
     def write_graphs(self, folder: Path, progress: Progress) -> StagesByTarget:
         """The CPU's graphs are built even for a GPU: they give the answers that its own are held to."""

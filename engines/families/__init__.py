@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families import act, diffusion, keypoint_flow, pi, sam2, smolvla, tdmpc, wan_vae
-from taktd.engines.families.checkpoint.interface import Hints
-from taktd.engines.families.checkpoint.source import Source
+from taktd.engines.families.checkpoint.config import Hints
+from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.recipe import Recipe
 from taktd.engines.kinds.policy.spec import PolicySpec
 
-FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {
+FAMILIES: dict[str, Callable[[Repository, Hints], Recipe]] = {
     "act": act.read,
     "diffusion": diffusion.read,
     "pi0": pi.read,
@@ -23,7 +23,7 @@ FAMILIES: dict[str, Callable[[Source, Hints], Recipe]] = {
 }
 
 
-def read_checkpoint(source: Source, hints: Hints) -> Recipe:
+def read_checkpoint(source: Repository, hints: Hints) -> Recipe:
     """LeRobot, transformers and diffusers each name the family in their own key. A VAE may be in a folder."""
     name = next((name for name in ("config.json", "vae/config.json") if source.find(name)), None)
     if source.folder is not None and name is None:

@@ -9,7 +9,7 @@ from typing import Any
 from taktd.engines.bundle.manifest import AnswerSource, Precision, Rate, Role
 from taktd.engines.bundle.schema import Spec
 from taktd.engines.bundle.store import Bundle, record_file
-from taktd.engines.families.checkpoint.tensors import Tensors
+from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.policy.spec import PolicySpec
 
@@ -37,7 +37,7 @@ class Recipe:
     family: str
     spec: Spec
     stages: list[StageRecipe]
-    tensors: Tensors | None
+    tensors: Weights | None
     """None for a user's own graphs, which are the same for every device."""
     notes: list[str] = field(default_factory=list)
     documents: dict[str, Any] = field(default_factory=dict)
@@ -54,7 +54,7 @@ def policy_recipe(
     spec: PolicySpec,
     tokenizer: dict[str, Any],
     stages: list[StageRecipe],
-    tensors: Tensors,
+    tensors: Weights,
     notes: list[str],
     answers_from: AnswerSource = "lerobot",
 ) -> Recipe:

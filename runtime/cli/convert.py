@@ -111,7 +111,7 @@ def convert(
     from taktd.engines.convert.imported.model_file import SUFFIXES
     from taktd.engines.convert.options import ConvertOptions
     from taktd.engines.errors import CheckpointError
-    from taktd.engines.families.checkpoint.interface import Hints
+    from taktd.engines.families.checkpoint.config import Hints
     from taktd.engines.kinds.policy.accuracy import blindness_warning
     from taktd.engines.kinds.registry import describe, kind_of
 

@@ -15,7 +15,7 @@ from taktd.engines.builtin import SERVED_BY_DEFAULT, SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.convert.compiler.report import compile_bundle
 from taktd.engines.convert.compiler.rtx import Compiler
 from taktd.engines.families import FAMILIES
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.loaded import load_bundle
 

@@ -14,7 +14,7 @@ from support import ROOT, unused_endpoint, wait_until
 from support.service import NO_NOISE, PATIENT, SLOW, make_keys, offset_of, port_of, program
 from taktd.robots import Client, Controller, ProtocolError, RequestError, UnavailableError
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import observation
+from tools.references.echo_policy import observation
 
 
 @contextmanager

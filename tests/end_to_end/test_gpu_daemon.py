@@ -194,7 +194,7 @@ def test_a_model_file_is_sent_to_draft_and_its_manifest_takes_no_other_flags(tmp
 
 
 def test_the_gpu_report_fails_where_there_is_no_gpu(tmp_path):
-    command = [sys.executable, ROOT / "tools/gpu_report.py", tmp_path / "report.md"]
+    command = [sys.executable, ROOT / "tools/hardware/gpu_report.py", tmp_path / "report.md"]
     assert subprocess.run(command, capture_output=True).returncode == 1
     assert (
         "no GPU backend works. Backends not tested: tensorrt, tensorrt-rtx, cuda"

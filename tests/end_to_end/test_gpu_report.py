@@ -1,4 +1,4 @@
-"""tools/gpu_report.py, on the doubles."""
+"""tools/hardware/gpu_report.py, on the doubles."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 from taktd.engines.backends.registry import GPU_BACKENDS
 from taktd.engines.kinds.registry import open_bundle
-from tools import gpu_report
+from tools.hardware import gpu_report
 
 pytestmark = pytest.mark.heavy
 
@@ -71,7 +71,7 @@ def test_the_verdict_says_what_ran(report, status, backends, stand_in_worked, is
 
 
 def test_a_folder_that_is_no_bundle_is_refused_before_anything_runs(tmp_path):
-    command = [sys.executable, ROOT / "tools/gpu_report.py", tmp_path / "report.md", tmp_path]
+    command = [sys.executable, ROOT / "tools/hardware/gpu_report.py", tmp_path / "report.md", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
     assert str(tmp_path) in result.stderr and not (tmp_path / "report.md").exists()

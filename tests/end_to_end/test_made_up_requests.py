@@ -10,7 +10,7 @@ from support.model import colour_segmenter
 from support.service import PATIENT
 from taktd.robots import Client, Controller
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import observation
+from tools.references.echo_policy import observation
 
 NOTE = "Left out 5 made-up requests (timing probes and benchmarks)"
 

@@ -16,7 +16,7 @@ printf "'%s' " "$0" "$@" >> calls; echo >> calls
 for last; do :; done
 case "$*" in
     "-m venv "*) mkdir -p "$last/bin"; cp "$0" "$last/bin/python" ;;
-    tools/offline_venv.py*) mkdir -p "$2/bin"; cp "$0" "$2/bin/python" ;;
+    tools/hardware/offline_venv.py*) mkdir -p "$2/bin"; cp "$0" "$2/bin/python" ;;
     *"$FAILING"*) exit 1 ;;
 esac
 """
@@ -52,5 +52,5 @@ def test_a_new_environment_replaces_jetpacks_pip_before_it_installs_anything(mak
 )
 def test_the_gpu_is_tested_once_with_whatever_installs(make, failing, venv, succeeds):
     status, calls = make("test-gpu", failing)
-    assert [call[0] for call in calls if "tools/gpu_report.py" in call] == [f"{venv}/bin/python"]
+    assert [call[0] for call in calls if "tools/hardware/gpu_report.py" in call] == [f"{venv}/bin/python"]
     assert (status == 0) == succeeds

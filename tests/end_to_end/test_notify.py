@@ -15,7 +15,7 @@ from support.gpu import toy_bundle
 from support.service import HANGING, SLOW, NotifySocket, connected, outcome, point, raw_request
 from taktd.robots import Client, ModelError, UnavailableError
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import LOOPS_FROM, observation
+from tools.references.echo_policy import LOOPS_FROM, observation
 
 
 @pytest.fixture

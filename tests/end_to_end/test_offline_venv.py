@@ -1,4 +1,4 @@
-"""tools/offline_venv.py on a small project, with this Python as the lender."""
+"""tools/hardware/offline_venv.py on a small project, with this Python as the lender."""
 
 import shlex
 import subprocess
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support import ROOT
-from tools.offline_venv import is_met, requirements
+from tools.hardware.offline_venv import is_met, requirements
 
 # Its own build backend, so that the test needs no particular setuptools.
 _PROJECT = """
@@ -47,7 +47,7 @@ def install(tmp_path):
     write_wheel(project := tmp_path / "project", "robot", 1)
     (project / "pyproject.toml").write_text(_PROJECT)
     (project / "backend.py").write_text(_BACKEND)
-    command = [sys.executable, ROOT / "tools/offline_venv.py", "venv", "wheels", "--project", project]
+    command = [sys.executable, ROOT / "tools/hardware/offline_venv.py", "venv", "wheels", "--project", project]
     return lambda: subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
 

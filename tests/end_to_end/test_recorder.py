@@ -24,7 +24,7 @@ from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.recording.reader import read_recording
 from taktd.robots import Client, RequestError, RobotStatus
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import CAMERA, echo_policy, observation
+from tools.references.echo_policy import CAMERA, echo_policy, observation
 
 PREFIX = np.float32(np.random.default_rng(0).normal(size=(4, 6)))
 

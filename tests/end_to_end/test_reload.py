@@ -15,7 +15,7 @@ from support.model import FRAME, converted, rotation, toy_pair, toy_world
 from support.service import NO_NOISE, PATIENT, SLOW, offset_of, point, reload
 from taktd.robots import Client, Controller, RequestError
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import echo_policy, observation
+from tools.references.echo_policy import echo_policy, observation
 
 
 @pytest.fixture

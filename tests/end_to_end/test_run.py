@@ -23,7 +23,7 @@ from support.family import JOINTS
 from taktd.runtime.cli import app
 from taktd.runtime.errors import StartupError
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import echo_policy
+from tools.references.echo_policy import echo_policy
 
 HZ, MAX_SPEED, NAMES = 25, 100, ("pan.pos", "wheel.vel")
 PROFILE = f"""format_version = 1

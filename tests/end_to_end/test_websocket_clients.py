@@ -21,7 +21,7 @@ from taktd.engines.verify.recording.reader import read_recording
 from taktd.robots import Client
 from taktd.robots.sim.tasks import TASKS
 from taktd.runtime.launch import launch_daemon
-from tools.echo_policy import LOOPS_FROM
+from tools.references.echo_policy import LOOPS_FROM
 
 TOKEN = "0123456789abcdef"
 DROID = f"""

@@ -25,7 +25,7 @@ from support.model import (
 from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.errors import BackendError, CheckpointError, InputError, LatentError, PromptError, UnsupportedError
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.kinds.segmentation.prompts import Prompt
 from taktd.engines.stepping import Stepper

@@ -14,10 +14,10 @@ from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.convert.compiler.report import cost_of, oldest_architecture
 from taktd.engines.convert.compiler.rtx import Compiler
 from taktd.engines.errors import BundleError
-from taktd.engines.families.blocks import layers, portable
+from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.quantize.calibration import StageStatistics, quantizable_products, weight_shape
-from taktd.engines.quantize.explicit import lower_precision
+from taktd.engines.quantize.gpu import lower_precision
 from taktd.engines.quantize.half import sum_in_float32
 
 pytest.importorskip("tensorrt_rtx")
@@ -66,11 +66,11 @@ def test_attention_is_the_textbooks_and_is_fused(cost, tmp_path, heads, key_head
     given = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     mask = np.float32(np.where(rng.random((queries, keys)) < 0.3, -1e30, 0) * is_masked)
     graph = Graph.new("attention", portable=True)
-    given["mask"] = mask[layers.mask_rows(graph, queries, portable.group_size(heads, key_heads))]
+    given["mask"] = mask[layers.mask_rows(graph, queries, layers.group_size(heads, key_heads))]
     operands = [
         graph.input(name, array.shape) if name != "mask" or is_masked else None for name, array in given.items()
     ]
-    graph.output("y", portable.attention(graph, *operands, heads, key_heads, width, batch), shapes["q"])
+    graph.output("y", layers.portable_attention(graph, *operands, heads, key_heads, width, batch), shapes["q"])
     graph.save(tmp_path / "float.onnx")
 
     q, k, v = (given[name].reshape(*shapes[name][:2], -1, width) for name in "qkv")

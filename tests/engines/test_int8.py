@@ -23,7 +23,7 @@ from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.quantize.calibration import quantizable_products
 from taktd.engines.quantize.conditioning import best_for_eight_bits
-from taktd.engines.quantize.int8 import quantize_graph, quantize_weight, weight_steps
+from taktd.engines.quantize.cpu import quantize_graph, quantize_weight, weight_steps
 
 
 def quantized_product(folder, weight, bias, calibration):

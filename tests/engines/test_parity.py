@@ -23,7 +23,7 @@ from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.errors import InputError
 from taktd.engines.families.blocks import layers
-from taktd.engines.families.blocks.image import resize_graph
+from taktd.engines.families.blocks.inputs import resize_graph
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.observation import fitted_size

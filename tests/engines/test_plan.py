@@ -13,12 +13,12 @@ from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS
-from taktd.engines.quantize.plan import MOST_SPLITS, Layer, find_plan
+from taktd.engines.quantize.plan import MOST_SPLITS, QuantizableLayer, find_plan
 
 
 def planned(variances):
     """For layers of equal cost whose errors add as independent noise: the indices kept, and the trials taken."""
-    layers, trials = [Layer("stage", str(index), 1, 1) for index in range(len(variances))], []
+    layers, trials = [QuantizableLayer("stage", str(index), 1, 1) for index in range(len(variances))], []
     table = np.array(variances, float).reshape(len(layers), -1)
 
     def errors_of(some):

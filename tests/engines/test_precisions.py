@@ -22,14 +22,14 @@ from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import BundleError, CheckpointError
 from taktd.engines.families.blocks import layers
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.inference import infer_types
 from taktd.engines.kinds.policy.solver import Integrator
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import StageStatistics, quantizable_products
-from taktd.engines.quantize.explicit import lower_precision
+from taktd.engines.quantize.gpu import lower_precision
 from taktd.engines.verify.loaded import load_bundle
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16

@@ -9,7 +9,7 @@ from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.graph.tiling import tile
-from taktd.engines.quantize.attention import quantize_attention
+from taktd.engines.quantize.cpu import quantize_attention
 
 
 def result_of(graph, folder, **inputs):

@@ -1,4 +1,4 @@
-"""Runs one check on this machine's GPU. tools/gpu_report.py gives each a process, since a CUDA error can outlast it.
+"""Runs one check on the GPU. tools/hardware/gpu_report.py gives each a process, since a CUDA error can outlast it.
 
     PYTHONPATH=tests python -m stand_in DriverDevice graphs
 

@@ -1,4 +1,4 @@
-"""Helpers for all tests. Expected answers in tests/data/lerobot are LeRobot's own (tools/make_test_checkpoints.py)."""
+"""Helpers for all tests. tests/data/lerobot has LeRobot's own answers (tools/references/make_test_checkpoints.py)."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from taktd.engines.backends.base import select_backend
 from taktd.engines.bundle.store import record_files
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.kinds.policy.kind import policy_case
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.quantize.calibration import ChannelStatistics

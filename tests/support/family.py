@@ -1,4 +1,4 @@
-"""Helpers for ACT, Diffusion Policy and the π models. The answers are LeRobot's (tools/make_test_families.py)."""
+"""Helpers for ACT, Diffusion Policy and π, with LeRobot's answers (tools/references/make_test_families.py)."""
 
 import json
 import shutil

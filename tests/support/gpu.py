@@ -12,7 +12,7 @@ from support import ROOT, STATE, TOP, copy_checkpoint
 from taktd.engines.backends.base import select_backend
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.loaded import load_bundle
 

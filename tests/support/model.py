@@ -1,4 +1,4 @@
-"""Helpers for segmenters and world models. The answers in tests/data/models are from tools/model_oracle.py."""
+"""Helpers for segmenters and world models. Their answers are from tools/references/model_oracle.py."""
 
 from contextlib import closing, contextmanager
 
@@ -11,7 +11,7 @@ from support.gpu import save_onnx
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
-from taktd.engines.families.checkpoint.interface import Hints
+from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.stepping import finish
 from taktd.engines.verify.cases import read_arrays

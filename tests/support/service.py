@@ -1,4 +1,4 @@
-"""Helpers for the tests of an unattended daemon. Most serve tools/echo_policy.py, whose answers are arithmetic."""
+"""Helpers for the tests of an unattended daemon. Most serve tools/references/echo_policy.py."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ import zmq
 
 from support import wait_until
 from taktd.robots.transport.keys import write_new_keys
-from tools.echo_policy import CAMERA, LIMITS, LOOPS_FROM, ROWS, STATE, observation
+from tools.references.echo_policy import CAMERA, LIMITS, LOOPS_FROM, ROWS, STATE, observation
 
 TAG = b"taktd/1"
 NO_NOISE = np.zeros((ROWS, 2), np.float32)

@@ -12,8 +12,7 @@ from taktd.engines.backends.registry import variant_for
 from taktd.engines.bundle.manifest import Precision, Stage, Variant
 from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.bundle.store import Bundle
-from taktd.engines.convert.compiler.listing import CompiledKernel
-from taktd.engines.convert.compiler.rtx import Architecture, Compiler
+from taktd.engines.convert.compiler.rtx import Architecture, CompiledKernel, Compiler
 from taktd.engines.convert.kernels import written_operations
 from taktd.engines.errors import FormatError
 from taktd.engines.graph.builder import Graph

@@ -12,7 +12,7 @@ from taktd.engines.bundle.manifest import Stage
 from taktd.engines.convert.stages import users_stages
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.blocks import layers
-from taktd.engines.graph.builder import PORTABLE_OPSET, Graph, constant_array, is_constant
+from taktd.engines.graph.builder import PORTABLE_OPSET, QUANTIZABLE, Graph, constant_array, is_constant
 from taktd.engines.graph.inference import infer_types
 
 # Layers that read raw inputs are narrow, cheap and the most sensitive.
@@ -40,7 +40,7 @@ def _mark_quantizable(graph: Graph) -> Graph:
             continue
         weight = constant_array(node.inputs[1])
         if node.op_type == "Conv" and weight.ndim == 4 and weight.shape[1] >= _MIN_INPUTS:
-            node.metadata_props[layers.QUANTIZABLE] = "1"
+            node.metadata_props[QUANTIZABLE] = "1"
         elif node.op_type != "Conv" and weight.ndim == 2 and not node.attributes.get_int("transA", 0):
             _respell_product(graph, node)
     for output in list(graph.ir.outputs):  # What comes out stays in float32 behind this.

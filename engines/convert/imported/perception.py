@@ -15,7 +15,7 @@ from taktd.engines.convert.imported.manifest import beside
 from taktd.engines.convert.imported.splice import Splice, declared
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.families.blocks.image import normalized_frame, normalized_vector
+from taktd.engines.families.blocks.inputs import normalized_frame, normalized_vector
 from taktd.engines.families.recipe import Recipe, StageRecipe
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.segmentation.spec import SegmentationSpec

@@ -16,8 +16,7 @@ from taktd.engines.convert.imported.model_file import ModelFile, is_plan, load_o
 from taktd.engines.convert.imported.policy_spec import TOKENIZER_NAME, per_value, policy_spec
 from taktd.engines.documents import read_json
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.blocks import instruction
-from taktd.engines.families.blocks.image import resize_graph
+from taktd.engines.families.blocks.inputs import resize_graph, token_ids, tokens_present
 from taktd.engines.families.recipe import Recipe, StageRecipe
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.policy.spec import PolicySpec
@@ -90,7 +89,7 @@ def _inputs_graph(part: tables.FileTable, models: Sequence[ModelFile], spec: Pol
     reads_text = any(
         isinstance(tensor, tables.TokenIdsTable | tables.TokenMaskTable) for tensor in part.inputs.values()
     )
-    present = instruction.tokens_present(graph, spec) if reads_text else None
+    present = tokens_present(graph, spec) if reads_text else None
     for name, tensor in part.inputs.items():
         dtype = ir.DataType.from_numpy(model.dtypes[name])
         if isinstance(tensor, tables.ImageTable):
@@ -111,7 +110,7 @@ def _inputs_graph(part: tables.FileTable, models: Sequence[ModelFile], spec: Pol
         elif isinstance(tensor, tables.StateTable):
             x = _widened(graph, given("state", [1, 1, spec.state.size]), 1, tensor.shape[-1] - spec.state.size)
         elif isinstance(tensor, tables.TokenIdsTable):
-            x = graph.op("Where", present, instruction.token_ids(graph, spec), ints(tensor.pad_id))
+            x = graph.op("Where", present, token_ids(graph, spec), ints(tensor.pad_id))
         elif isinstance(tensor, tables.TokenMaskTable):
             x = graph.op("Cast", present, to=ir.DataType.FLOAT)
         elif isinstance(tensor, tables.ConstantTable):

@@ -13,7 +13,7 @@ from taktd.engines.backends.registry import variant_for
 from taktd.engines.backends.tensorrt.engine import FUSED_ATTENTION
 from taktd.engines.backends.tensorrt.plan_cache import read_entry
 from taktd.engines.backends.tensorrt.rtx import RtxPlans, rtx_for
-from taktd.engines.convert.compiler.listing import kernels_in
+from taktd.engines.convert.compiler.rtx import kernels_in
 from taktd.engines.errors import BackendError, BuildError
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Progress, quiet

@@ -77,7 +77,7 @@ def surface(owner, module=None, prefix=""):
 
 
 def real_surface(folder, module, names):
-    script = ROOT / "tools/vendor_apis.py"
+    script = ROOT / "tools/hardware/vendor_apis.py"
     environment = os.environ | {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": str(VENDORS / "lib")}
     command = [sys.executable, script, "describe", module, *names]
     return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
