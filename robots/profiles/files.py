@@ -1,17 +1,9 @@
 """Reading a text file that a person saved, and refusing it in words that name the file."""
 
-import codecs
+import json
 from pathlib import Path
 
 from taktd.robots.errors import TaktdError, failure
-
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def refusal(where: object, problem: str) -> TaktdError:
@@ -32,16 +24,16 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     return data
 
 
-def decode(data: bytes, path: Path, unmarked: str = "utf-8") -> str:
-    """A byte-order mark decides the encoding. Without one, it is `unmarked`."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), unmarked)
+def decode(data: bytes, path: Path, encoding: str | None = None) -> str:
+    """The file's text. Unless an encoding is named, it is UTF-8, -16 or -32, told apart as `json.loads` does.
+
+    A Controller reads these files, and so they may need no other package.
+    """
     try:
-        text = data.decode("utf-8" if data.startswith(codecs.BOM_UTF8) else encoding)
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as cause:
         line = data.count(b"\n", 0, cause.start) + 1
-        raise refusal(path, f"line {line} is not {encoding.upper()} text. Save the file as UTF-8.") from cause
+        raise refusal(path, f"line {line} is not {cause.encoding.upper()} text. Save the file as UTF-8.") from cause
     except (LookupError, UnicodeError) as cause:
         raise refusal(path, f"cannot be read as {encoding}. Save the file as UTF-8.") from cause
-    if "\0" in text:
-        raise refusal(path, "holds zero bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -6,14 +6,19 @@ import math
 import os
 import re
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser, fromstring
 
 from taktd.robots.control.limits import Joint, Limits, bare_name
 from taktd.robots.errors import TaktdError
-from taktd.robots.profiles.files import refusal
-from taktd.robots.profiles.urdf_xml import UNEXPANDED, parse_robot
+from taktd.robots.profiles.files import decode, read_bytes, refusal
 from taktd.robots.wire import shown
 
+_MAX_BYTES = 4 * 1024 * 1024
+_UNEXPANDED = "this is unexpanded xacro. Run `xacro robot.urdf.xacro > robot.urdf` and use the result."
+# ElementTree would refuse a declared code page of several bytes, such as GBK, and a UTF that is wrongly declared.
+_DECLARED_CODE_PAGE = re.compile(rb"""<\?xml[^>]{0,80}encoding\s*=\s*["'](?!utf)([\w.-]{1,40})["']""", re.IGNORECASE)
+# ROS knows no namespaces, and URDFs use prefixes such as drake: undeclared. ElementTree takes this one for a letter.
+_COLON = "\N{MODIFIER LETTER TRIANGULAR COLON}"
 _ATTRIBUTES = ("lower", "upper", "velocity", "soft_lower_limit", "soft_upper_limit", "k_velocity")
 # Stricter than float(), which also takes "1_0" and "nan".
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf)", re.ASCII | re.IGNORECASE)
@@ -29,13 +34,12 @@ class Urdf:
 
     def __init__(self, path: Path, *, degrees: bool) -> None:
         self._path, self._degrees = path, degrees
-        robot, self._lines = parse_robot(path)
         self._movable: dict[str, Element] = {}
-        for element in robot.findall("joint"):
+        for number, element in enumerate(_parse_joints(path), 1):
             if not (name := element.get("name")):
-                raise refusal(self._place(element), "the <joint> has no name. Give it one.")
+                raise refusal(path, f"<joint> number {number} has no name. Give it one.")
             if "${" in name or "$(" in name:
-                raise refusal(self._place(element), UNEXPANDED)
+                raise refusal(self._place(element), _UNEXPANDED)
             if name in self._movable:
                 raise refusal(self._place(element), "the name is used twice. Rename one of the joints.")
             if element.get("type") != "fixed" and element.find("mimic") is None:
@@ -131,11 +135,36 @@ class Urdf:
                     raise refusal(self._place(joint), f"unknown attribute {shown(other)}. Did you mean {attribute!r}?")
         text = given.get(attribute, "0").strip()
         if "${" in text or "$(" in text:
-            raise refusal(self._place(joint), UNEXPANDED)
+            raise refusal(self._place(joint), _UNEXPANDED)
         if not _NUMBER.fullmatch(text):
             raise refusal(self._place(joint), f"{attribute}: expected a number such as -1.57, got {shown(text)}")
         return float(text)
 
     def _place(self, joint: Element) -> str:
-        name = joint.get("name")
-        return f"{self._path}: line {self._lines[joint]}" + (f", joint {shown(name)}" if name else "")
+        return f"{self._path}: joint {shown(joint.get('name'))}"
+
+
+class _WithoutDoctype(TreeBuilder):
+    """A tree builder that refuses a DTD, whose entities could expand without bound."""
+
+    def doctype(self, *_: object) -> None:
+        raise ParseError("a DTD and its entities are not read. Remove <!DOCTYPE>.")
+
+
+def _parse_joints(path: Path) -> list[Element]:
+    """The <joint> elements directly under <robot>."""
+    data = read_bytes(path, _MAX_BYTES)
+    declared = _DECLARED_CODE_PAGE.match(data)
+    text = decode(data, path, declared[1].decode() if declared else None)
+    try:
+        robot = fromstring(text.replace(":", _COLON).replace("xmlns", "XMLNS"), XMLParser(target=_WithoutDoctype()))
+    except ParseError as cause:
+        raise refusal(path, f"not valid XML: {cause}") from cause
+    if any(element.tag.startswith(f"xacro{_COLON}") for element in robot.iter()):
+        raise refusal(path, _UNEXPANDED)
+    if robot.tag != "robot":
+        raise refusal(path, f"not a URDF: expected <robot> outermost, got <{robot.tag:.40}>. Export the model as URDF.")
+    joints = robot.findall("joint")
+    for joint in joints:
+        joint.set("name", joint.get("name", "").replace(_COLON, ":"))
+    return joints

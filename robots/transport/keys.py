@@ -76,6 +76,7 @@ def _read_text(path: Path) -> str:
     except (OSError, ValueError) as cause:
         problem = f"cannot read {path}: {getattr(cause, 'strerror', cause)}. Check its owner, group and mode."
         raise failure("invalid_argument", problem) from cause
+    # A key is ASCII, so whatever else a comment holds does not matter.
     return data.decode(json.detect_encoding(data), errors="replace")
 
 

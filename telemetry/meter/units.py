@@ -15,6 +15,8 @@ class Unit:
 
 
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e-3, "u": 1e-6, "n": 1e-9, "kilo": 1e3, "milli": 1e-3, "micro": 1e-6, "nano": 1e-9}
+# Also as it looks when UTF-8, or a DOS, Japanese, Chinese or Korean code page, is read as a Western one.
+_MICRO = re.compile("[µμ\ufffd]+|Âµ|Î¼|æ|[ƒ\x83]?Ê|¦?Ì|¥?ì")
 _BASES: dict[tuple[Quantity, float], str] = {
     ("power", 1): "w watt watts",
     ("volts", 1): "v volt volts",
@@ -40,7 +42,7 @@ _UNITS = {
 
 @functools.lru_cache(256)
 def unit_named(text: str) -> Unit | None:
-    plain = re.sub(r"[µμ]+", "u", text.strip("()[] ")).lower()
+    plain = _MICRO.sub("u", text.strip("()[] ")).lower()
     return Unit("amps", 1e-9) if text.strip("()[] ") == "nA" else _UNITS.get(re.sub(r"[-·* ]", "", plain))
 
 

@@ -15,11 +15,11 @@ def test_pyzmq_reads_ours_and_we_read_pyzmqs(tmp_path):
             assert read_key(public) == Key(*zmq.auth.load_certificate(public))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_a_key_that_has_been_through_windows_is_the_same_and_its_secret_is_never_shown(tmp_path, encoding):
     _, path = write_new_keys(tmp_path / "arm")
     key = read_key(path, with_secret=True)
-    path.write_text(path.read_text(), encoding, newline="\r\n")
+    path.write_text(f"# Clé\n{path.read_text()}", encoding, newline="\r\n")
     assert read_key(path, with_secret=True) == key
     assert key.secret.decode() not in repr(key)
 

@@ -90,6 +90,7 @@ def test_an_unknown_name_lists_the_built_in_ones(source):
     ("mark", "encoding"),
     [
         (b"", "utf-8"),
+        (b"", "utf-16-le"),
         (codecs.BOM_UTF8, "utf-8"),
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
@@ -148,8 +149,6 @@ def test_what_cannot_be_read(path, tmp_path):
     assert "not a file" in refused(tmp_path / "pipe.toml")
     path.write_bytes((HEAD + "# 90°").encode("cp1252"))
     assert "line 2 is not UTF-8" in refused(path)
-    path.write_bytes(ELBOW.encode("utf-16-le"))
-    assert "Save the file as UTF-8" in refused(path)
     os.truncate(path, 2**32)
     assert "limit of 256 KiB" in refused(path)
 

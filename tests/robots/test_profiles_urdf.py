@@ -83,10 +83,23 @@ def test_encodings(path, declared, saved):
     assert read_urdf(path).joints == [Joint("épaule", -1, 2, 3)]
 
 
+def test_namespaces_need_no_declaration_and_a_comment_is_no_doctype(path):
+    link = '<link name="a" drake:mass="1"><sensor:camera/></link><!-- <!DOCTYPE robot> -->'
+    path.write_text(robot(link, joint("arm::elbow")).replace("<robot", '<robot xmlns="http://www.ros.org"'))
+    assert read_urdf(path).joints == [Joint("arm::elbow", -1, 2, 3)]
+
+
+def test_entities_that_would_fill_the_memory_are_refused(path):
+    entities = "".join(f'<!ENTITY e{level + 1} "{f"&e{level};" * 10}">' for level in range(10))
+    path.write_text(f'<!DOCTYPE robot [<!ENTITY e0 "elbow">{entities}]>' + robot(joint("&e10;")))
+    with pytest.raises(RequestError, match="Remove <!DOCTYPE>"):
+        read_urdf(path)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (robot(joint(inside=EXPORTED)), "line 2, joint 'elbow': <limit> leaves no range"),
+        (robot(joint(inside=EXPORTED)), "joint 'elbow': <limit> leaves no range"),
         (robot(joint(inside="")), "leaves no range"),
         (robot(joint(inside='<limit lower="1" upper="-1"/>')), "leaves no range"),
         (robot(joint(inside='<limit lower="-1,57" upper="2"/>')), "got '-1,57'"),
@@ -99,7 +112,7 @@ def test_encodings(path, declared, saved):
         (robot(joint(kind="planar")), "Make it fixed"),
         (robot(joint(inside='<limit upper="${pi/2}"/>')), "Run `xacro"),
         (robot(joint("${prefix}elbow")), "Run `xacro"),
-        (robot(joint(), '<xacro:include filename="hand.xacro"/>'), "line 3: this is unexpanded xacro"),
+        (robot(joint(), '<xacro:include filename="hand.xacro"/>'), "this is unexpanded xacro"),
         (robot(joint(), joint()), "used twice"),
         (robot(joint(), joint("elbow.pos")), "used twice"),
         (robot(joint("")), "no name"),

@@ -103,6 +103,20 @@ def test_only_jpeg_is_decoded():
         decode_jpegs({"x": Jpeg(stream.getvalue())})
 
 
+def test_reading_keys_and_limits_needs_no_other_package(tmp_path):
+    (tmp_path / "arm.urdf").write_text('<robot><joint name="wrist" type="continuous"/></robot>', "utf-16")
+    script = """
+import pathlib, sys, numpy.typing, zmq, msgpack
+before = set(sys.modules)
+from taktd.robots.profiles import load_limits
+from taktd.robots.transport.keys import read_key, write_new_keys
+load_limits("so101"), load_limits("arm.urdf"), read_key(write_new_keys(pathlib.Path("arm"))[0])
+print(*{name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names))
+"""
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path).split()
+    assert [name for name in imported if "tomli" not in name and "mypyc" not in name] == ["taktd"]  # For Python 3.10.
+
+
 def test_the_client_imports_only_numpy_pyzmq_and_msgpack():
     script = """
 import sys, numpy.typing, zmq, msgpack

@@ -1,5 +1,6 @@
 """One recording in every spelling: 5 V, and a current that climbs from 2 A to 4 A in 10 s. That is 150 J."""
 
+import random
 import tracemalloc
 from datetime import datetime, timedelta, timezone
 
@@ -120,6 +121,28 @@ def test_the_same_data_gives_the_same_joules(tmp_path, name):
 def test_in_any_encoding(tmp_path, encoding, line_end):
     text = "Zeit (s);Spannung (V);Strom (µA)\n" + commas(rows("{t};5.0;{ua}"))
     assert figures(read(tmp_path, text.replace("\n", line_end), encoding)) == (150, 10)
+
+
+UTFS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp850", "mac_roman", "cp932", "gbk", "cp949"]
+
+
+@pytest.mark.parametrize("encoding", UTFS + CODE_PAGES)
+def test_no_title_length_or_ending_makes_a_log_lose_its_micro(tmp_path, encoding):
+    rng, micro = random.Random(0), "µ" if "µ".encode(encoding, "ignore") else "μ"
+    for _ in range(25):
+        title = rng.choice(["", "# Meßgerät, 25 °C\n", "-" * 60 + "\n", "\x1b[2J\n", "# Журнал\n", "# 功率\n"])
+        name, unit = rng.choice([(f"I ({micro}A)", ""), (f"current_{micro}A", ""), ("current", f" {micro}A")])
+        text = f"{title}t (s);U (V);{name}\n" + rows("{t};5;{ua}" + unit, rng.choice([10, 1, 0.1]))
+        ending = rng.choice([b"", bytes(512), "#".encode(encoding)[-4:] + b"\xff"])
+        (tmp_path / "log.csv").write_bytes(text.encode(encoding, "ignore") + ending)
+        assert figures(read_meter_log(tmp_path / "log.csv")) == (150, 10)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_column_keeps_its_accents(tmp_path, encoding):
+    log = read(tmp_path, "Durée (s);Gerät (W);Lüfter (W)\n" + rows("{t};{w};1"), encoding, power="Gerät")
+    assert (figures(log), log.read_as) == ((150, 10), "Gerät (W) over Durée (s)")
 
 
 @pytest.mark.parametrize("flag", AMBIGUOUS)
