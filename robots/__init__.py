@@ -1,15 +1,13 @@
 """The robot's side of the wire. Importing it needs only numpy, pyzmq and msgpack."""
 
 from taktd.robots.client import Client
-from taktd.robots.control.command import Command
 from taktd.robots.control.controller import Controller
-from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.control.record import RunReport
-from taktd.robots.control.verdict import Verdict
+from taktd.robots.control.supervisor import Command
+from taktd.robots.control.timing import Verdict
 from taktd.robots.errors import ModelError, ProtocolError, RequestError, TaktdError, UnavailableError
-from taktd.robots.results.chunk import Chunk, Outlier, Timing
-from taktd.robots.results.futures import Decoded, Encoded, Imagined
-from taktd.robots.results.masks import Mask, Prompt, Segmentation
+from taktd.robots.limits import Joint, Limits
+from taktd.robots.results import Chunk, Decoded, Encoded, Imagined, Mask, Outlier, Prompt, Segmentation, Timing
 from taktd.robots.status import RobotStatus
 
 __all__ = [

@@ -14,14 +14,23 @@ from numpy.typing import ArrayLike, NDArray
 
 from taktd.robots.errors import failure
 from taktd.robots.observations import MadeUp, as_value, as_values
-from taktd.robots.results.chunk import Chunk, Outlier, Timing
-from taktd.robots.results.futures import Decoded, Encoded, Imagined
-from taktd.robots.results.masks import Prompt, Segmentation, masks_in, prompt_entries
+from taktd.robots.results import (
+    Chunk,
+    Decoded,
+    Encoded,
+    Imagined,
+    Outlier,
+    Prompt,
+    Segmentation,
+    Timing,
+    masks_in,
+    prompt_entries,
+)
 from taktd.robots.status import RobotStatus
+from taktd.robots.transport.connection import routes_to
+from taktd.robots.transport.failover import FailoverChannel
 from taktd.robots.transport.keys import KeyFile
-from taktd.robots.transport.lane import Lane
-from taktd.robots.transport.routes import routes_to
-from taktd.robots.wire import DEFAULT_ENDPOINT, Message, Value, shown
+from taktd.robots.wire import DEFAULT_ENDPOINT, Message, WireValue, shown
 
 _log = logging.getLogger("taktd.client")
 _TIMES = ("daemon_ms", "queue_ms", "decode_ms", "engine_ms", "stages_ms")
@@ -31,7 +40,9 @@ _Origin = tuple[Timing, str, str, str]
 
 
 class Client:
-    """Threads may share a client; their requests then take turns. Those to segmenters and world models have a
+    """A blocking client of one daemon, or of several that stand in for each other.
+
+    Threads may share a client; their requests then take turns. Those to segmenters and world models have a
     connection of their own, so that no prediction waits for one.
 
     With several endpoints, a request that finds its daemon gone goes to the next. A daemon that has fallen silent
@@ -60,7 +71,7 @@ class Client:
         self._routes = routes_to(endpoint, key, server_key)
         self.failover_s = failover_s if len(self._routes) > 1 else 0.0
         self._warned_s: dict[str, float] = {}
-        self._open_lanes()
+        self._open_channels()
 
     @property
     def endpoints(self) -> tuple[str, ...]:
@@ -69,7 +80,7 @@ class Client:
     @property
     def endpoint(self) -> str:
         """Where the next prediction goes first."""
-        return self._lane.endpoint
+        return self._channel.endpoint
 
     def predict(
         self,
@@ -188,7 +199,7 @@ class Client:
     def twin(self) -> "Client":
         """Another client with the same settings, whose requests do not wait for this one's."""
         twin = copy.copy(self)
-        twin._open_lanes()
+        twin._open_channels()
         return twin
 
     def describe(self, *, timeout_s: float | None = None) -> dict[str, Any]:
@@ -216,13 +227,13 @@ class Client:
     @property
     def connected(self) -> bool:
         """Whether the last prediction's connection is still open. It waits its turn, but sends nothing."""
-        return self._lane.connected
+        return self._channel.connected
 
     def close(self) -> None:
         """Returns promptly, also when another thread is waiting for a reply."""
         self._closed.set()
-        self._side_lane.close()
-        self._lane.close()
+        self._side_channel.close()
+        self._channel.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -230,18 +241,20 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_lanes(self) -> None:
-        """Each connects when it is first used."""
+    def _open_channels(self) -> None:
+        """Makes both channels. Each connects when it is first used."""
         self._closed = threading.Event()
-        self._lane, self._side_lane = (Lane(self._routes, self.failover_s, self._closed) for _ in range(2))
+        self._channel, self._side_channel = (
+            FailoverChannel(self._routes, self.failover_s, self._closed) for _ in range(2)
+        )
         self._fingerprints: dict[str | None, str] = {}
         """Of each policy's last chunk. Under None, of the last of all: no name is needed if there is one policy."""
 
     @contextmanager
     def _answer(self, request: Message, started_s: float, timeout_s: float | None) -> Iterator[tuple[Message, _Origin]]:
         """A model's reply. What goes wrong while the caller reads it is the daemon's fault."""
-        lane = self._lane if request.header["op"] == "predict" else self._side_lane
-        reply, handshake_s = lane.exchange(request, self._timeout(timeout_s), for_a_model=True)
+        channel = self._channel if request.header["op"] == "predict" else self._side_channel
+        reply, handshake_s = channel.exchange(request, self._timeout(timeout_s), for_a_model=True)
         try:
             header = reply.header
             parts = {key: header["timing"][key] for key in _TIMES}
@@ -263,14 +276,14 @@ class Client:
                 _log.warning("%s", warning)
 
     def _ask(self, operation: str, timeout_s: float | None) -> dict[str, Any]:
-        reply, _ = self._lane.exchange(Message({"op": operation}), self._timeout(timeout_s), for_a_model=False)
+        reply, _ = self._channel.exchange(Message({"op": operation}), self._timeout(timeout_s), for_a_model=False)
         return {key: value for key, value in reply.header.items() if key != "id"}
 
     def _timeout(self, timeout_s: float | None) -> float:
         return self.timeout_s if timeout_s is None else _checked_timeout(timeout_s)
 
     def _request(
-        self, operation: str, model: str | None, observation: Mapping[str, Value] | None, **arrays: object
+        self, operation: str, model: str | None, observation: Mapping[str, WireValue] | None, **arrays: object
     ) -> Message:
         if not isinstance(model, str | None):
             raise failure("invalid_argument", f"model: expected a name, got {shown(model)}")
@@ -284,7 +297,7 @@ class Client:
                 request.header[field] = request.attach(field, as_value(field, array))
         return request
 
-    def _compressed(self, value: Value) -> Value:
+    def _compressed(self, value: WireValue) -> WireValue:
         if self._jpeg_quality is None or not isinstance(value, np.ndarray) or value.dtype != np.uint8:
             return value
         if value.ndim != 3 or value.shape[2] != 3:
@@ -300,7 +313,7 @@ def _checked_timeout(timeout_s: float) -> float:
     return timeout_s
 
 
-def _latents_of(given: object) -> tuple[Value, str | None]:
+def _latents_of(given: object) -> tuple[WireValue, str | None]:
     if isinstance(given, Encoded | Imagined):
         return given.latent if isinstance(given, Encoded) else given.latents, given.latent_space
     return as_value("latent", given), None

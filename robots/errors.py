@@ -35,25 +35,27 @@ ErrorCode = Literal[
 
 
 class TaktdError(Exception):
+    """The base of all errors of a client or a controller. Its `code` says what happened."""
+
     def __init__(self, message: str, code: str = "internal") -> None:
         super().__init__(message)
         self.code = code
 
 
 class RequestError(TaktdError):
-    """The request is wrong. Sending it again will not help."""
+    """An error in the request itself. Sending it again will not help."""
 
 
 class ProtocolError(TaktdError):
-    """The two ends do not speak the same protocol, or do not accept each other's keys."""
+    """An error between two ends that do not speak the same protocol, or do not accept each other's keys."""
 
 
 class UnavailableError(TaktdError):
-    """No answer this time. A later request may get one."""
+    """A failure to get an answer this time. A later request may get one."""
 
 
 class ModelError(TaktdError):
-    """The daemon accepted the request and then failed."""
+    """A failure of the daemon after it had accepted the request."""
 
 
 _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {

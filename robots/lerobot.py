@@ -11,17 +11,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from taktd.robots.control.command import Command
-from taktd.robots.control.limits import bare_name
+from taktd.robots.control.supervisor import Command
 from taktd.robots.errors import failure
+from taktd.robots.limits import bare_name
 from taktd.robots.observations import made_up_observation
 from taktd.robots.wire import shown
 
 _IMAGES = "observation.images."
 
 
-class Robot(Protocol):
-    """What is used of lerobot.robots.Robot."""
+class LeRobotRobot(Protocol):
+    """The part of lerobot.robots.Robot that taktd uses."""
 
     @property
     def observation_features(self) -> Mapping[str, Any]: ...
@@ -44,8 +44,8 @@ class Robot(Protocol):
     def disconnect(self) -> None: ...
 
 
-def make_robot(arguments: Sequence[str]) -> Robot:
-    """From the `--robot.…` flags that LeRobot's own commands take. It is not connected."""
+def make_robot(arguments: Sequence[str]) -> LeRobotRobot:
+    """A robot from the `--robot.…` flags that LeRobot's own commands take. It is not connected."""
     try:
         draccus, robots = importlib.import_module("draccus"), importlib.import_module("lerobot.robots")
         # A type of robot or camera is known once its module has been imported.
@@ -61,22 +61,25 @@ def make_robot(arguments: Sequence[str]) -> Robot:
         flags = draccus.parse(
             make_dataclass("Flags", [("robot", robots.RobotConfig)]), args=list(arguments), exit_on_error=False
         )
-        robot: Robot = robots.make_robot_from_config(flags.robot)
+        robot: LeRobotRobot = robots.make_robot_from_config(flags.robot)
     except Exception as cause:  # Each robot's constructor has errors of its own.
         raise failure("invalid_argument", f"LeRobot cannot make that robot: {cause.__cause__ or cause}") from cause
     return robot
 
 
-def arms_of(robot: Robot) -> list[Any]:
+def arms_of(robot: LeRobotRobot) -> list[Any]:
     """The parts that each have a bus, cameras and settings: the robot itself, or its two arms."""
     arms = [getattr(robot, side, None) for side in ("left_arm", "right_arm")]
     return arms if all(hasattr(arm, "get_observation") for arm in arms) else [robot]
 
 
 class Wiring:
-    """Between a robot's features and a policy's inputs. It raises if they do not fit, before anything is connected."""
+    """A mapping between a LeRobot robot's features and a policy's inputs and actions.
 
-    def __init__(self, robot: Robot, description: Mapping[str, Any], task: str | None) -> None:
+    Making one raises if they do not fit, before anything is connected.
+    """
+
+    def __init__(self, robot: LeRobotRobot, description: Mapping[str, Any], task: str | None) -> None:
         if (kind := description.get("kind", "policy")) != "policy":
             raise failure("incompatible_model", f"{shown(description['name'])} is a {kind} model, not a policy")
         features, inputs = robot.observation_features, description["inputs"]
@@ -117,7 +120,7 @@ class Wiring:
         return {**frames, **self._fixed, self._state_name: state}
 
     def made_up_observation(self) -> Mapping[str, object]:
-        """With frames of the sizes that the robot declares, for the daemon to accept or refuse."""
+        """An observation with frames of the sizes that the robot declares, for the daemon to accept or refuse."""
         inputs = [entry for entry in self._inputs if entry["type"] != "image"]
         for entry in self._inputs:
             for name in self._shapes.keys() & {entry["name"], *entry["aliases"]}:
@@ -132,7 +135,7 @@ class Wiring:
         return {name: value for name, value in zip(self._numbers, numbers, strict=True) if math.isfinite(value)}
 
     def pose(self, reading: Mapping[str, Any]) -> dict[str, float]:
-        """Of the joints under position control, by their actions' names. Raises if one is not measured."""
+        """The joints under position control, by their actions' names. Raises if one is not measured."""
         measured, pose = self.measured(reading), {}
         for index, joint in enumerate(self.joints):
             if joint.endswith(".pos"):

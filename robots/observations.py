@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from taktd.robots.errors import failure
-from taktd.robots.wire import Jpeg, Value, shown
+from taktd.robots.wire import Jpeg, WireValue, shown
 
 _COMMON_FRAME_SHAPE = (480, 640, 3)
 _ENCODED = bytes | bytearray | memoryview
@@ -16,13 +16,13 @@ class MadeUp(dict[str, Any]):
     """An observation that no robot made. A client tells the daemon so, and its recorder marks the request."""
 
 
-def as_values(observation: object) -> dict[str, Value]:
+def as_values(observation: object) -> dict[str, WireValue]:
     if not isinstance(observation, Mapping) or not all(isinstance(name, str) for name in observation):
         raise failure("invalid_observation", f"expected a dict with text keys, got {shown(observation)}")
     return {name: as_value(name, value) for name, value in observation.items()}
 
 
-def as_value(name: str, value: object) -> Value:
+def as_value(name: str, value: object) -> WireValue:
     if isinstance(value, str):
         return str(value)
     if isinstance(value, _ENCODED):
@@ -38,7 +38,7 @@ def as_value(name: str, value: object) -> Value:
 
 
 def made_up_observation(inputs: Sequence[Mapping[str, Any]], task: str = "pick it up") -> MadeUp:
-    """For timing a model with these described inputs. Its time does not depend on what the frames show."""
+    """An observation for timing a model with these inputs. The time does not depend on what the frames show."""
     rng = np.random.default_rng(0)
     has_required_camera = any(entry["type"] == "image" and entry["required"] for entry in inputs)
     observation = MadeUp()

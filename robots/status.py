@@ -19,6 +19,8 @@ _NUMBERS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class RobotStatus:
+    """A robot's report on itself, which goes to the daemon with each request."""
+
     name: str
     hz: float | None = None
     margin_ms: float | None = None

@@ -47,15 +47,17 @@ class Jpeg:
     data: Buffer
 
 
-Value = NDArray[Any] | Jpeg | str
+WireValue = NDArray[Any] | Jpeg | str
 
 
 @dataclass
 class Message:
+    """One request or reply: a header, and the bytes of the arrays and JPEG files that it names."""
+
     header: dict[str, Any] = field(default_factory=dict)
     payloads: list[Buffer] = field(default_factory=list)
 
-    def attach(self, name: str, value: Value) -> object:
+    def attach(self, name: str, value: WireValue) -> object:
         """Add a value's bytes to the message, without copying where possible. Returns its entry for the header."""
         if isinstance(value, str):
             return value
@@ -71,7 +73,7 @@ class Message:
         self.payloads.append(payload)
         return entry | {"payload": len(self.payloads) - 1}
 
-    def value(self, name: str, entry: object) -> Value:
+    def value(self, name: str, entry: object) -> WireValue:
         """The value that a header entry stands for. Arrays are views of the message's own bytes."""
         if isinstance(entry, str):
             return entry
@@ -89,8 +91,8 @@ class Message:
             raise failure("bad_message", f"{shown(name)}: expected encoding 'raw' or 'jpeg', got {shown(encoding)}")
         return _array(name, entry.get("dtype"), entry.get("shape"), payload)
 
-    def own_value(self, name: str) -> Value:
-        """Of a message that was made here, and not decoded."""
+    def own_value(self, name: str) -> WireValue:
+        """A value of a message that was made here, and not decoded."""
         return self.value(name, self.header[name] | {"shape": list(self.header[name]["shape"])})
 
     def check_size(self) -> None:

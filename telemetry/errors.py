@@ -2,12 +2,12 @@
 
 
 class TelemetryError(Exception):
-    """Base of the errors below."""
+    """The base of the errors below."""
 
 
 class MeterLogError(TelemetryError):
-    """A meter's log cannot be read, or could mean several things."""
+    """The error for a meter's log that cannot be read, or could mean several things."""
 
 
 class CalibrationError(TelemetryError):
-    """A calibration run or profile cannot be made or used."""
+    """The error for a calibration run or profile that cannot be made or used."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 def percentiles_ms(durations_ms: Iterable[float]) -> dict[str, float | None]:
-    """By nearest rank, so each figure was really observed: with under 100 samples, p99 is the largest."""
+    """p50 and p99 by nearest rank, so each was really observed: with under 100 samples, p99 is the largest."""
     ordered = sorted(durations_ms)
 
     def rank(percent: int) -> float | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def resident_memory(status_file: Path = Path("/proc/self/status")) -> dict[str, int | None]:
-    """None where there is no /proc. getrusage is no substitute: its peak carries over from the parent process."""
+    """The present and the peak size, or None without /proc. getrusage's peak would carry over from the parent."""
     status = _read(status_file)
     return {"resident_bytes": _field_bytes(status, "VmRSS"), "peak_resident_bytes": _field_bytes(status, "VmHWM")}
 

@@ -43,6 +43,8 @@ DESCRIPTIONS = {
 
 
 class HealthCollector(Collector):
+    """A Prometheus collector that takes a new health report at each scrape."""
+
     def __init__(self, report: Callable[[], dict[str, Any]]) -> None:
         self._report = report
 

@@ -12,18 +12,15 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from taktd.telemetry.accounting.books import Books
-from taktd.telemetry.accounting.ledger import Key, Span
-from taktd.telemetry.accounting.traces import Traces
-from taktd.telemetry.bridge.profile import Profile
+from taktd.telemetry.accounting.accounts import EnergyAccounts
+from taktd.telemetry.accounting.ledger import AccountKey, Span
+from taktd.telemetry.bridge.files import EnergyProfile
 from taktd.telemetry.sampling import IDLE_PERIOD_S, PowerSampler, Repeater
-from taktd.telemetry.sensors.conditions import Conditions, read_conditions
+from taktd.telemetry.sensors.conditions import Conditions, OverCurrent, read_conditions
 from taktd.telemetry.sensors.domain import Channel
-from taktd.telemetry.sensors.hwmon import find_rails
-from taktd.telemetry.sensors.load import find_load
+from taktd.telemetry.sensors.kernel import find_load, find_rails, find_zones
 from taktd.telemetry.sensors.nvml import Nvml
-from taktd.telemetry.sensors.over_current import OverCurrent
-from taktd.telemetry.sensors.rapl import find_zones
+from taktd.telemetry.sensors.traces import Traces
 
 # How long sampling stays fast after a request.
 _LINGER_S = 5.0
@@ -34,12 +31,17 @@ _CONDITIONS_PERIOD_S = 2.0
 
 
 class Monitor:
-    """Use it as a context manager. The folder above `sysfs` stands for /."""
+    """The threads that read a machine's sensors and keep its energy accounts.
 
-    def __init__(self, sysfs: Path = Path("/sys"), profiles: Sequence[Profile] = (), *, enabled: bool = True) -> None:
+    Use it as a context manager. The folder above `sysfs` stands for /.
+    """
+
+    def __init__(
+        self, sysfs: Path = Path("/sys"), profiles: Sequence[EnergyProfile] = (), *, enabled: bool = True
+    ) -> None:
         self._enabled = enabled
         self.traces = Traces()
-        self._books, self._books_lock, self._profiles = Books(self.traces), threading.Lock(), profiles
+        self._accounts, self._accounts_lock, self._profiles = EnergyAccounts(self.traces), threading.Lock(), profiles
         self._busy_lock, self._busy_devices = threading.Lock(), 0
         self._spans: deque[Span] = deque(maxlen=_MAX_SPANS)
         self._fast_until_s, self._needed, self._watched = -math.inf, set[str](), set[str]()
@@ -61,7 +63,7 @@ class Monitor:
             "nvml status": nvml.read_conditions,
         }
         self._readers = [Repeater(name, partial(self._read_conditions, name, read)) for name, read in readers.items()]
-        self._threads = [*self._samplers, *self._readers, Repeater("ledger", self._keep_books)]
+        self._threads = [*self._samplers, *self._readers, Repeater("ledger", self._update_accounts)]
 
     def __enter__(self) -> "Monitor":
         for thread in self._threads if self._enabled else ():
@@ -73,8 +75,8 @@ class Monitor:
             thread.stop()
 
     @contextmanager
-    def busy(self, key: Key) -> Iterator[Span]:
-        """Around the work of one request. It takes no lock that a sensor could hold."""
+    def busy(self, key: AccountKey) -> Iterator[Span]:
+        """A context that marks the work of one request. It takes no lock that a sensor could hold."""
         with self._busy_lock:
             span = Span(key, time.monotonic())
             if self._enabled:
@@ -107,10 +109,10 @@ class Monitor:
 
     def report(self, *, detailed: bool = False) -> dict[str, Any]:
         now_s = time.monotonic()
-        with self._books_lock:
-            self._books.profile = self._profile_for_mode()
-            power, ledgers = self._books.power(now_s), self._books.ledgers(now_s, detailed=detailed)
-            lacking = self._books.missing_signals(now_s)
+        with self._accounts_lock:
+            self._accounts.profile = self._profile_for_mode()
+            power, ledgers = self._accounts.power(now_s), self._accounts.ledgers(now_s, detailed=detailed)
+            lacking = self._accounts.missing_signals(now_s)
         problems = {thread.name: error for thread in self._threads if (error := thread.problem(now_s))}
         warnings = [f"the sensor {name!r} hangs: {error}" for name, error in problems.items() if error.cause == "hung"]
         warnings += [
@@ -139,19 +141,19 @@ class Monitor:
         self._conditions[name] = read()
         return _CONDITIONS_PERIOD_S
 
-    def _keep_books(self) -> float:
+    def _update_accounts(self) -> float:
         now_s = time.monotonic()
         while self._spans and self._spans[0].end_s < now_s - _SPANS_KEPT_S:
             self._spans.popleft()
-        with self._books_lock:
-            self._books.profile = self._profile_for_mode()
-            self._books.advance(now_s, list(self._spans))
-            needed, self._needed = self._needed, self._books.needed(now_s)
+        with self._accounts_lock:
+            self._accounts.profile = self._profile_for_mode()
+            self._accounts.advance(now_s, list(self._spans))
+            needed, self._needed = self._needed, self._accounts.needed(now_s)
         if needed != self._needed:
             self._wake_samplers()
         return IDLE_PERIOD_S
 
-    def _profile_for_mode(self) -> Profile | None:
+    def _profile_for_mode(self) -> EnergyProfile | None:
         mode = self.conditions.power_mode
         return next((profile for profile in self._profiles if profile.power_mode == mode), None)
 

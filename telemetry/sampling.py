@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from taktd.telemetry.accounting.traces import STALE_S, Traces
 from taktd.telemetry.sensors.domain import Channel, SensorError
+from taktd.telemetry.sensors.traces import STALE_S, Traces
 
 _log = logging.getLogger("taktd")
 
@@ -17,7 +17,7 @@ _SEARCH_PERIOD_S = 3.0
 
 
 class Repeater:
-    """Calls `work` for ever, each time after the pause that it returns. The thread is a daemon, as it may hang."""
+    """A thread that calls `work` for ever, after the pause that it last returned. It is a daemon, as it may hang."""
 
     def __init__(self, name: str, work: Callable[[], float]) -> None:
         self.name, self._work = name, work
@@ -60,7 +60,7 @@ class Repeater:
 
 
 class PowerSampler:
-    """Reads the domains that are `wanted` about every `period_s`, and the others once a second."""
+    """A sampler that reads the `wanted` domains about every `period_s`, and the others once a second."""
 
     def __init__(
         self, find: Callable[[], list[Channel]], period_s: float, traces: Traces, wanted: Callable[[], Collection[str]]

@@ -6,14 +6,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-Numbers = NDArray[np.float64]
+Float64Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Series:
-    times_s: Numbers
+    """Energy over time, which may have gaps."""
+
+    times_s: Float64Array
     """Rising."""
-    joules: Numbers
+    joules: Float64Array
     """Between each time and the next. NaN is a gap."""
 
     @property
@@ -24,8 +26,8 @@ class Series:
     def covered_s(self) -> float:
         return float(np.diff(self.times_s).sum(where=~np.isnan(self.joules)))
 
-    def mean_watts(self, starts_s: Numbers, ends_s: Numbers, min_coverage: float = 0.8) -> Numbers:
-        """NaN where too little of a stretch is covered."""
+    def mean_watts(self, starts_s: Float64Array, ends_s: Float64Array, min_coverage: float = 0.8) -> Float64Array:
+        """The mean power of each stretch, or NaN where too little of it is covered."""
         joules, seconds = (
             np.interp(ends_s, self.times_s, total) - np.interp(starts_s, self.times_s, total)
             for total in self._cumulative
@@ -33,7 +35,7 @@ class Series:
         return np.where(seconds >= min_coverage * (ends_s - starts_s), joules / np.maximum(seconds, 1e-12), np.nan)
 
     @cached_property
-    def _cumulative(self) -> tuple[Numbers, Numbers]:
+    def _cumulative(self) -> tuple[Float64Array, Float64Array]:
         joules, seconds = np.zeros((2, len(self.times_s)))
         known = ~np.isnan(self.joules)
         np.copyto(joules[1:], self.joules, where=known)

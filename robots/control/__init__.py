@@ -1,1 +1,1 @@
-"""Chunked control. Only `controller`, `link` and `pacing` touch threads and clocks; the rest is given the time."""
+"""Chunked control. Only Controller, Link, SurpriseMonitor and `paced` touch threads and clocks."""

@@ -16,26 +16,19 @@ from typing import Any
 import numpy as np
 
 from taktd.robots.client import Client
-from taktd.robots.control.binding import Binding
-from taktd.robots.control.command import Command, Hold
-from taktd.robots.control.history import History
-from taktd.robots.control.intake import Intake, finite_vector, for_sending, read_state
-from taktd.robots.control.latency import LatencyEstimate
-from taktd.robots.control.limits import Joint, Limits
+from taktd.robots.control.action_queue import DEFAULT_MODE, mode_named
+from taktd.robots.control.binding import Binding, PolicyFacts
+from taktd.robots.control.inputs import History, InputSelector, StaleInputCheck, finite_vector, for_sending, read_state
 from taktd.robots.control.link import Link
-from taktd.robots.control.lookout import Lookout
-from taktd.robots.control.loop import ControlLoop, Request, Settings
-from taktd.robots.control.modes import DEFAULT_MODE, mode_named
-from taktd.robots.control.pacing import paced
-from taktd.robots.control.policy import PolicyFacts, check_positive
+from taktd.robots.control.loop import ChunkRequest, ControlLoop, LoopSettings
 from taktd.robots.control.record import Exchange, RunReport
 from taktd.robots.control.robot_state import Trust
-from taktd.robots.control.supervisor import HALTED
-from taktd.robots.control.surprise import REACTIONS, WorldFacts
+from taktd.robots.control.supervisor import HALTED, Command, Hold
+from taktd.robots.control.surprise import REACTIONS, SurpriseMonitor, WorldFacts
+from taktd.robots.control.timing import LatencyEstimate, Verdict, paced
 from taktd.robots.control.units import OPT_OUT
-from taktd.robots.control.verdict import Verdict
-from taktd.robots.control.watch import Watch
 from taktd.robots.errors import TaktdError, failure
+from taktd.robots.limits import Joint, Limits, check_positive
 from taktd.robots.observations import made_up_observation
 from taktd.robots.profiles.profile import is_urdf_path, load_limits
 from taktd.robots.status import RobotStatus
@@ -50,9 +43,9 @@ _NUMBERS = itertools.count(1)
 
 
 class Controller:
-    """Gives a robot an action on every tick. It does not replace an emergency stop. docs/control.md is its manual.
+    """A control loop that gives a robot an action on every tick. It does not replace an emergency stop.
 
-    Making one blocks: it checks the policy against the robot, and times a few requests.
+    Making one blocks: it checks the policy against the robot, and times a few requests. docs/control.md is its manual.
     """
 
     def __init__(
@@ -101,7 +94,9 @@ class Controller:
             )
         binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz, command_timeout_s)
         chosen = chosen or mode_named("ensemble" if binding.policy.ensembled else DEFAULT_MODE)
-        settings = Settings(chosen, horizon, max_hold_s, auto_resume, client.timeout_s, client.failover_s, check_units)
+        settings = LoopSettings(
+            chosen, horizon, max_hold_s, auto_resume, client.timeout_s, client.failover_s, check_units
+        )
         self._world = None if world is None else (client.describe_model(world), surprise_threshold)
         watched = self._world and WorldFacts.read(self._world[0], binding, surprise_threshold)
         self._allow_infeasible = allow_infeasible
@@ -114,7 +109,11 @@ class Controller:
         if not (self.verdict.feasible or allow_infeasible):
             raise failure("infeasible", str(self.verdict))
         _log.info("%s", self.verdict)
-        self._intake, self._watch, self._history = Intake(), Watch(max_age_s, frozen_after_s), History()
+        self._selector, self._stale_check, self._history = (
+            InputSelector(),
+            StaleInputCheck(max_age_s, frozen_after_s),
+            History(),
+        )
         self._new_model: dict[str, Any] | None = None
         self._logged: tuple[str | None, bool] = None, False
         self._closed = self._halt_is_pending = False
@@ -122,7 +121,7 @@ class Controller:
         self._texts: list[str] | None = None
         self._lock = threading.Lock()
         self._link = Link(client, model, self._loop.latency.seconds)
-        self._lookout = Lookout(client, watched, on_surprise == "hold") if watched else None
+        self._surprise_monitor = SurpriseMonitor(client, watched, on_surprise == "hold") if watched else None
         self._logged_trouble = False
 
     @property
@@ -141,7 +140,7 @@ class Controller:
 
     @property
     def limits(self) -> Limits:
-        """Those in force, in the order of `joints`: the robot's own, completed from training."""
+        """The limits in force, in the order of `joints`: the robot's own, completed from training."""
         binding = self._loop.binding
         return Limits(binding.bounds.completed(binding.joints), binding.command_timeout_s)
 
@@ -157,7 +156,7 @@ class Controller:
 
     @property
     def verdict(self) -> Verdict:
-        """By the latest latency estimate."""
+        """The timing verdict, by the latest latency estimate."""
         loop, latency = self._loop, self._loop.latency
         return Verdict.judge(loop.binding, loop.settings.mode, loop.horizon_rows, latency.seconds, latency.transfer_s)
 
@@ -187,14 +186,14 @@ class Controller:
             self._take_halt()
             self._take_arrivals()
             now_s = time.monotonic()
-            surprise = self._lookout.react(self._loop, now_s) if self._lookout else None
+            surprise = self._surprise_monitor.react(self._loop, now_s) if self._surprise_monitor else None
             measured, outgoing = self._observe(observation, now_s, captured_s, pose)
             self._take_halt()
             command = self._loop.command(now_s)
-            if self._lookout:
+            if self._surprise_monitor:
                 command = replace(command, surprise=surprise)
                 seen = (observation, measured) if measured is not None and isinstance(observation, Mapping) else None
-                self._lookout.note(self._loop, now_s, seen, command.action)
+                self._surprise_monitor.note(self._loop, now_s, seen, command.action)
             self._log_change(command)
             if outgoing is not None:  # Last, because the thread that it wakes competes for the interpreter.
                 self._link.send(*outgoing, self._loop.binding.policy.fingerprint, self._status(command))
@@ -204,8 +203,8 @@ class Controller:
         """The command to send when the loop ends, or a velocity would stand. None if the robot needs none."""
         with self._lock:
             self._take_halt()
-            if self._lookout:
-                self._lookout.reset()
+            if self._surprise_monitor:
+                self._surprise_monitor.reset()
             return self._loop.stop(time.monotonic())
 
     def halt(self) -> None:
@@ -216,10 +215,10 @@ class Controller:
         """Begin a new episode, from the pose measured next: no action from before is played. A latch stays."""
         with self._lock:
             self._loop.reset()
-            self._watch.reset()
+            self._stale_check.reset()
             self._history.forget()
-            if self._lookout:
-                self._lookout.reset()
+            if self._surprise_monitor:
+                self._surprise_monitor.reset()
             if (executed := self._loop.record.executed_ticks) > self._executed_before_episode:
                 self._episode, self._executed_before_episode = self._episode + 1, executed
 
@@ -248,8 +247,8 @@ class Controller:
         """Returns promptly. The client stays open."""
         self._closed = True
         self._link.close()
-        if self._lookout:
-            self._lookout.close()
+        if self._surprise_monitor:
+            self._surprise_monitor.close()
 
     def __enter__(self) -> "Controller":
         return self
@@ -284,7 +283,7 @@ class Controller:
 
     def _observe(
         self, observation: Mapping[str, object] | Exception | None, now_s: float, captured_s: float | None, pose: object
-    ) -> tuple[np.ndarray | None, tuple[Request, dict[str, object]] | None]:
+    ) -> tuple[np.ndarray | None, tuple[ChunkRequest, dict[str, object]] | None]:
         """The pose if the observation is good, and what to send."""
         binding = self._loop.binding
         measured = None
@@ -297,8 +296,8 @@ class Controller:
             # The pose comes first, so that there is a position to hold even if a camera has failed.
             state = read_state(observation, binding)
             measured = binding.pose_in(state) if pose is None else finite_vector("pose", pose, len(self.joints))
-            inputs = self._intake.inputs(observation, binding)
-            fault = self._watch.fault(inputs, now_s, captured_s)
+            inputs = self._selector.inputs(observation, binding)
+            fault = self._stale_check.fault(inputs, now_s, captured_s)
             if binding.policy.history:
                 self._history.add(for_sending(inputs, state, binding), binding, now_s)
         except TaktdError as error:
@@ -361,7 +360,7 @@ class Controller:
         if condition != self._logged and command.reason not in (None, "waiting"):
             _log.warning("%s: %s", "latched until resume()" if command.latched else "holding", command.detail)
         self._logged = condition
-        trouble = self._lookout and self._lookout.trouble
+        trouble = self._surprise_monitor and self._surprise_monitor.trouble
         if trouble and not self._logged_trouble and not command.holding:
             _log.warning("surprises go unnoticed: %s", trouble)
         self._logged_trouble = bool(trouble) and (self._logged_trouble or not command.holding)

@@ -9,7 +9,10 @@ Extent = tuple[np.ndarray, np.ndarray]
 
 
 class Governor:
-    """Limits apply to the last command given, so they hold across chunk seams without knowing of them."""
+    """The limiter that each command passes last.
+
+    Limits apply to the last command given, so they hold across chunk seams without knowing of them.
+    """
 
     def __init__(self, binding: Binding, last: np.ndarray) -> None:
         self._bounds = binding.bounds

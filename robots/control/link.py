@@ -9,19 +9,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from taktd.robots.client import Client
-from taktd.robots.control.loop import Request
+from taktd.robots.control.loop import ChunkRequest
 from taktd.robots.errors import TaktdError, failure
-from taktd.robots.results.chunk import Chunk
+from taktd.robots.results import Chunk
 from taktd.robots.status import RobotStatus
 
 _CLOSING_WAIT_S = 0.2
 _CONTACT_S = 0.25
 
-_Job = tuple[Request, Mapping[str, object], str, RobotStatus]
+_Job = tuple[ChunkRequest, Mapping[str, object], str, RobotStatus]
 
 
 @dataclass(frozen=True)
 class Arrival:
+    """The outcome of one request, with the time at which it came."""
+
     request_id: int
     outcome: Chunk | TaktdError
     arrived_s: float
@@ -30,6 +32,8 @@ class Arrival:
 
 
 class Link:
+    """The thread that sends a controller's requests and waits for their replies."""
+
     def __init__(self, client: Client, model: str | None, latency_s: float) -> None:
         # A handshake is a few trips over the network, and each is shorter than a request.
         self._contact_s = min(_CONTACT_S + 4 * latency_s + client.failover_s * len(client.endpoints), client.timeout_s)
@@ -40,7 +44,9 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="taktd-link", daemon=True)
         self._thread.start()
 
-    def send(self, request: Request, observation: Mapping[str, object], fingerprint: str, status: RobotStatus) -> None:
+    def send(
+        self, request: ChunkRequest, observation: Mapping[str, object], fingerprint: str, status: RobotStatus
+    ) -> None:
         self._jobs.put((request, observation, fingerprint, status))
 
     def arrivals(self) -> Iterator[Arrival]:
@@ -59,7 +65,7 @@ class Link:
                 self._arrivals.append(self._exchange(*job))
 
     def _exchange(
-        self, request: Request, observation: Mapping[str, object], fingerprint: str, status: RobotStatus
+        self, request: ChunkRequest, observation: Mapping[str, object], fingerprint: str, status: RobotStatus
     ) -> Arrival:
         outcome: Chunk | TaktdError
         new_model = None

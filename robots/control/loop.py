@@ -6,19 +6,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from taktd.robots.control.action_queue import ActionQueue, Mode, VelocityPacer
 from taktd.robots.control.binding import STALL_S, Binding
-from taktd.robots.control.command import Command, Hold
 from taktd.robots.control.governor import Governor
-from taktd.robots.control.latency import LatencyEstimate
-from taktd.robots.control.modes import Mode
-from taktd.robots.control.pacing import Cadence, Throttle
-from taktd.robots.control.plan import Plan
-from taktd.robots.control.record import Exchange, Record
+from taktd.robots.control.record import Exchange, RunRecord
 from taktd.robots.control.robot_state import RobotState, Trust
-from taktd.robots.control.supervisor import STOPPED, Interruption, State, Supervisor, hold_for
-from taktd.robots.control.tempo import Tempo
+from taktd.robots.control.supervisor import (
+    STOPPED,
+    Command,
+    ControlState,
+    Hold,
+    Interruption,
+    SafetySupervisor,
+    hold_for,
+)
+from taktd.robots.control.timing import Cadence, LatencyEstimate, Throttle
 from taktd.robots.errors import TaktdError, failure
-from taktd.robots.results.chunk import Chunk
+from taktd.robots.results import Chunk
 from taktd.robots.wire import shown
 
 # A chunk is asked for while twice its latency is still queued, and at least this much more than its latency.
@@ -30,7 +34,9 @@ _SOFT_GUIDED_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoopSettings:
+    """The options of a control loop, which stay the same when its policy changes."""
+
     mode: Mode
     horizon: int | None = None
     """Rows to play from one observation before taking the next. None is the bundle's `execute_rows`."""
@@ -43,7 +49,9 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Request:
+class ChunkRequest:
+    """The loop's request for a chunk, with the queued rows that the chunk is to continue."""
+
     id: int
     prefix: np.ndarray | None
     delay_rows: int
@@ -61,17 +69,20 @@ class _InFlight:
 
 
 class ControlLoop:
-    """One request is in flight at a time: with more, each would only wait behind the others."""
+    """The decisions of chunked control: when to ask for a chunk, and what to command on each tick.
 
-    def __init__(self, binding: Binding, settings: Settings, latency: LatencyEstimate) -> None:
-        self.settings, self.latency, self.record = settings, latency, Record()
-        self.supervisor = Supervisor(settings.max_hold_s, settings.auto_resume)
+    One request is in flight at a time: with more, each would only wait behind the others.
+    """
+
+    def __init__(self, binding: Binding, settings: LoopSettings, latency: LatencyEstimate) -> None:
+        self.settings, self.latency, self.record = settings, latency, RunRecord()
+        self.supervisor = SafetySupervisor(settings.max_hold_s, settings.auto_resume)
         self.robot = RobotState(binding, settings.checks_units)
         self._ids = itertools.count(1)
         self._in_flight: _InFlight | None = None
-        self._plan = Plan(settings.mode, binding.joints.is_gripper)
+        self._queue = ActionQueue(settings.mode, binding.joints.is_gripper)
         self._cadence, self._throttle = Cadence(), Throttle(binding.hz)
-        self._tempo: Tempo | None = None
+        self._pacer: VelocityPacer | None = None
         self._captured_s = self._retry_s = self._asked_s = self._surprised_s = self._commanded_s = -math.inf
         self._played_at_origin, self._reading_age_s = 0, 0.0
         self._at_seam = self._has_new_task = self._has_stopped = False
@@ -108,7 +119,7 @@ class ControlLoop:
             self._cadence.pause()
             self.robot.resume()
 
-    def observe(self, now_s: float, pose: np.ndarray, captured_s: float | None = None) -> Request | None:
+    def observe(self, now_s: float, pose: np.ndarray, captured_s: float | None = None) -> ChunkRequest | None:
         """Returns a request if this tick's observation should be sent. NaN in `pose` is a position not measured."""
         if missing := self.robot.unmeasured(pose):
             problem = f"the state does not hold the position of {shown(missing)}. Pass pose= to step()."
@@ -146,12 +157,12 @@ class ControlLoop:
 
     def planned(self) -> np.ndarray:
         """The queued actions, as the policy's rows."""
-        if not len(self._plan):
+        if not len(self._queue):
             return np.empty((0, self.binding.policy.action.size), np.float32)
-        return self.binding.to_rows(self._plan.queued, self.robot.pose)
+        return self.binding.to_rows(self._queue.queued, self.robot.pose)
 
     def stop(self, now_s: float) -> Command | None:
-        """None if nothing was commanded, or if the robot stands still and may have been taken home since a reset."""
+        """The stopping command. None if nothing was commanded, or a still robot may have gone home since a reset."""
         self._interrupt(STOPPED)
         governor = self.robot.governor
         is_just_left = not self._has_stopped and now_s - self._commanded_s <= 1 / self.binding.hz + STALL_S
@@ -189,13 +200,13 @@ class ControlLoop:
         governor, supervisor = self.robot.governor, self.supervisor
         assert governor is not None, "observe() comes first"
         self._commanded_s = now_s
-        if not len(self._plan):
+        if not len(self._queue):
             supervisor.on_empty_queue(is_expected=self.settings.mode.asks == "when_empty")
         supervisor.on_tick(now_s, self._expected_wait_s)
-        is_moving = supervisor.state is State.MOVING
+        is_moving = supervisor.state is ControlState.MOVING
         # A motion goes on through a doubted reading, but none begins on one.
-        if len(self._plan) and not supervisor.latch and (is_moving or self.robot.trust is Trust.BELIEVED):
-            if (self._tempo and self._tempo.is_early) or not self._throttle.admits(now_s):
+        if len(self._queue) and not supervisor.latch and (is_moving or self.robot.trust is Trust.BELIEVED):
+            if (self._pacer and self._pacer.is_early) or not self._throttle.admits(now_s):
                 self.record.early_ticks += 1
                 return self._command(governor.repeat(self.robot.extent(self._reading_age_s)), None)
             if (before := supervisor.on_action(now_s + 1 / self.binding.hz)) is not None:
@@ -205,15 +216,15 @@ class ControlLoop:
                 )
         if supervisor.latch:
             self._forget_actions()
-        elif self._tempo and supervisor.state is State.WAITING:
-            self._tempo.pause()
+        elif self._pacer and supervisor.state is ControlState.WAITING:
+            self._pacer.pause()
         else:
-            self._tempo = None
+            self._pacer = None
         return self._command(governor.hold(), supervisor.cause)
 
     def _command(self, action: np.ndarray, hold: Hold | None, clamped: tuple[str, ...] = ()) -> Command:
         reason, detail = (hold.reason, hold.detail) if hold else (None, "")
-        latched, queued = self.supervisor.latch is not None, len(self._plan)
+        latched, queued = self.supervisor.latch is not None, len(self._queue)
         command = Command(action.astype(np.float32), hold is not None, reason, detail, latched, clamped, queued)
         self.record.add_command(command)
         self._has_stopped = False
@@ -252,8 +263,8 @@ class ControlLoop:
         if interval_s > (longest_s := 1 / hz + min(STALL_S, self.settings.max_hold_s)):
             problem = f"step() was not called for {interval_s:.2f} s"
             return Hold("stalled", f"{problem}; at hz={hz:g}, the loop's rate must stay above {1 / longest_s:.2g} Hz")
-        if self._tempo:
-            self._tempo.catch_up(self._plan, stood_ticks)
+        if self._pacer:
+            self._pacer.catch_up(self._queue, stood_ticks)
         return None
 
     def _would_pull_back(self, governor: Governor) -> bool:
@@ -269,22 +280,22 @@ class ControlLoop:
         if self._has_new_task or self._surprised_s > self._asked_s:
             return True
         if asks != "ahead":
-            return asks == "always" or not len(self._plan)
+            return asks == "always" or not len(self._queue)
         lead_s = self.latency.seconds + max(self.latency.seconds, _SPARE_S) + self.settings.failover_s
         # A slow loop asks up to a step late, and finds the answer up to a step late.
-        lead_ticks = binding.ticks_of_seconds(lead_s) + (2 * (self.ticks_per_step - 1) if self._tempo else 0)
-        horizon_is_over = self._plan.played - self._played_at_origin >= binding.ticks_of_rows(self.horizon_rows)
-        return horizon_is_over or len(self._plan) <= lead_ticks
+        lead_ticks = binding.ticks_of_seconds(lead_s) + (2 * (self.ticks_per_step - 1) if self._pacer else 0)
+        horizon_is_over = self._queue.played - self._played_at_origin >= binding.ticks_of_rows(self.horizon_rows)
+        return horizon_is_over or len(self._queue) <= lead_ticks
 
-    def _request(self, now_s: float, pose: np.ndarray, captured_s: float) -> Request:
-        self._in_flight = _InFlight(next(self._ids), now_s, captured_s, self._plan.played, pose, self._has_new_task)
+    def _request(self, now_s: float, pose: np.ndarray, captured_s: float) -> ChunkRequest:
+        self._in_flight = _InFlight(next(self._ids), now_s, captured_s, self._queue.played, pose, self._has_new_task)
         starts_afresh = self._has_new_task or self._surprised_s > self._asked_s
         self._asked_s, self._has_new_task = now_s, False
-        if starts_afresh or not (self.settings.mode.guided and len(self._plan)):
-            return Request(self._in_flight.id, None, 0)
+        if starts_afresh or not (self.settings.mode.guided and len(self._queue)):
+            return ChunkRequest(self._in_flight.id, None, 0)
         delay_rows = self.binding.rows_of_ticks(self.binding.ticks_of_seconds(self.latency.seconds))
-        guiding = self._plan.queued[: self.binding.ticks_of_rows(delay_rows + _SOFT_GUIDED_ROWS)]
-        return Request(self._in_flight.id, self.binding.to_rows(guiding, pose), delay_rows)
+        guiding = self._queue.queued[: self.binding.ticks_of_rows(delay_rows + _SOFT_GUIDED_ROWS)]
+        return ChunkRequest(self._in_flight.id, self.binding.to_rows(guiding, pose), delay_rows)
 
     def _checked(self, chunk: Chunk) -> Chunk | TaktdError:
         policy = self.binding.policy
@@ -297,25 +308,25 @@ class ControlLoop:
     def _splice(self, chunk: Chunk, flight: _InFlight, arrived_s: float) -> int | None:
         binding, took_s = self.binding, arrived_s - flight.sent_s
         # For a robot that stood still, row 0 is right for as long as the wait was an expected one.
-        moved = self._plan.played > flight.played
+        moved = self._queue.played > flight.played
         if took_s > (binding.chunk_ticks / binding.hz if moved else self._expected_wait_s + self.settings.max_hold_s):
             return None
         ticks = binding.to_ticks(chunk.actions, flight.anchor)
         if self.settings.mode.asks == "when_empty":
             ticks = ticks[: binding.ticks_of_rows(self.horizon_rows)]
-        replaced = self._plan.queued[:1]
-        if (skipped := self._plan.splice(ticks, flight.played, may_blend=not flight.is_for_new_task)) is not None:
+        replaced = self._queue.queued[:1]
+        if (skipped := self._queue.splice(ticks, flight.played, may_blend=not flight.is_for_new_task)) is not None:
             self._played_at_origin, self._captured_s, self._at_seam = flight.played, flight.captured_s, True
             if len(replaced):
-                self._sample("seam_jump_sigma", self._plan.queued[0] - replaced[0])
+                self._sample("seam_jump_sigma", self._queue.queued[0] - replaced[0])
         return skipped
 
     def _move(self, governor: Governor, before: Interruption, now_s: float) -> tuple[np.ndarray, np.ndarray]:
         if self.binding.follows_clock:
-            self._tempo, ticks = self._tempo or Tempo(self.binding), self.ticks_per_step
-            target = self._tempo.next_target(self._plan, ticks)
+            self._pacer, ticks = self._pacer or VelocityPacer(self.binding), self.ticks_per_step
+            target = self._pacer.next_target(self._queue, ticks)
         else:
-            target, ticks = self._plan.pop(), 1
+            target, ticks = self._queue.pop(), 1
         if before is Interruption.LONG:
             governor.start_from(self.robot.pose)
         if before is not Interruption.NONE:
@@ -333,7 +344,7 @@ class ControlLoop:
 
     @property
     def _expected_wait_s(self) -> float:
-        """Two requests: after a reset, the old one has to end first."""
+        """The time of two requests: after a reset, the old one has to end first."""
         return 2 * self.latency.seconds
 
     def _interrupt(self, cause: Hold) -> None:
@@ -341,7 +352,7 @@ class ControlLoop:
         self._forget_actions()
 
     def _forget_actions(self) -> None:
-        self._plan.clear()
-        self._tempo = None
+        self._queue.clear()
+        self._pacer = None
         if self._in_flight:
             self._in_flight.wanted = False

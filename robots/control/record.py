@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from taktd.robots.control.command import Command
-from taktd.robots.results.chunk import Timing
+from taktd.robots.control.supervisor import Command
+from taktd.robots.results import Timing
 
 _WINDOW = 100_000
 _EXCHANGES = 1000
@@ -17,6 +17,8 @@ _EXCHANGES = 1000
 
 @dataclass(frozen=True)
 class Exchange:
+    """One request for a chunk: when it was sent, when it ended, and what became of it."""
+
     sent_s: float
     ended_s: float
     fate: str
@@ -26,7 +28,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Spread:
-    """Percentiles by nearest rank, so each was really observed."""
+    """A summary of a distribution. Its percentiles are by nearest rank, so each was really observed."""
 
     count: int
     mean: float
@@ -45,7 +47,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class RunReport:
-    """A distribution without samples is None."""
+    """A controller's counts and distributions over its run. A distribution without samples is None."""
 
     ticks: int
     starved_ticks: int
@@ -78,7 +80,9 @@ class RunReport:
     """How far they were off. From a run without surprises, it shows where the threshold belongs."""
 
 
-class Record:
+class RunRecord:
+    """The counts and samples that a run collects for its report."""
+
     def __init__(self) -> None:
         self.exchanges: deque[Exchange] = deque(maxlen=_EXCHANGES)
         self.samples: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_WINDOW))
@@ -115,9 +119,9 @@ class Record:
         for name in ("round_trip_ms", "transfer_ms", "queue_ms", "engine_ms"):
             self.samples[name].append(getattr(timing, name))
 
-    def snapshot(self) -> "Record":
-        """Quick, so that the slow arithmetic of a report need not keep a tick waiting."""
-        twin = Record()
+    def snapshot(self) -> "RunRecord":
+        """A quick copy, so that the slow arithmetic of a report need not keep a tick waiting."""
+        twin = RunRecord()
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         twin.samples.update({name: values.copy() for name, values in self.samples.items()})
         return twin

@@ -1,21 +1,76 @@
-"""The state machine that alone decides whether the robot moves, holds or is latched. It does no I/O."""
+"""The state machine that alone decides whether the robot moves, holds or is latched, and the command that says so."""
 
+from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+from typing import Literal
 
-from taktd.robots.control.command import Hold, HoldReason
+import numpy as np
+from numpy.typing import NDArray
+
 from taktd.robots.errors import ModelError, TaktdError, UnavailableError
 
-WAITING = Hold("waiting", "waiting for a chunk")
-STARVED = Hold("starved", "the queue ran out before the next chunk came")
-STOPPED = Hold("stopped", "stop() was called")
-HALTED = Hold("halted", "halt() was called")
+HoldReason = Literal[
+    "waiting",
+    "starved",
+    "timeout",
+    "daemon_lost",
+    "model_fault",
+    "refused",
+    "model_changed",
+    "bad_observation",
+    "stale_observation",
+    "frozen_camera",
+    "wrong_units",
+    "stalled",
+    "stopped",
+    "halted",
+    "surprise",
+    "unwatched",
+]
+
 # These end with the next good observation. The daemon's faults end only with an action.
 _ROBOTS_OWN = ("bad_observation", "stale_observation", "frozen_camera", "wrong_units", "stalled", "stopped")
 # A latch's cause gives way to one of at least its rank, so that auto_resume never releases what a person must.
 _RANKS = {"model_changed": 1, "surprise": 2, "unwatched": 2, "halted": 3}
 
 
-class State(Enum):
+@dataclass(frozen=True)
+class Hold:
+    """The cause for which the robot is held still."""
+
+    reason: HoldReason
+    detail: str
+
+
+@dataclass(frozen=True)
+class Command:
+    """What one tick gives the robot: the action to send, and why it is a hold if it is one."""
+
+    action: NDArray[np.float32]
+    """In the robot's joint order: absolute positions, also from a relative policy, or velocities. Always send it."""
+    holding: bool
+    """There is no fresh action: positions stay where they were, and velocities are zero."""
+    reason: HoldReason | None
+    detail: str
+    """The reason, for a person."""
+    latched: bool
+    """The hold lasts until `resume()`."""
+    clamped: tuple[str, ...]
+    """The joints that a limit held back."""
+    queued_ticks: int
+    surprise: float | None = None
+    """On the tick at which the world model's prediction is found to have failed: by how much."""
+
+
+WAITING = Hold("waiting", "waiting for a chunk")
+STARVED = Hold("starved", "the queue ran out before the next chunk came")
+STOPPED = Hold("stopped", "stop() was called")
+HALTED = Hold("halted", "halt() was called")
+
+
+class ControlState(Enum):
+    """What the controller is doing with the robot. In all but the first state, the robot holds."""
+
     MOVING = auto()
     WAITING = auto()
     HOLDING = auto()
@@ -23,6 +78,8 @@ class State(Enum):
 
 
 class Event(Enum):
+    """Something that may change the controller's state."""
+
     ACTION = auto()
     PAUSE = auto()
     FAULT = auto()
@@ -33,16 +90,16 @@ class Event(Enum):
 
 
 _UNLATCHED = {
-    Event.ACTION: State.MOVING,
-    Event.FAULT: State.HOLDING,
-    Event.LATCH: State.LATCHED,
-    Event.RESET: State.WAITING,
+    Event.ACTION: ControlState.MOVING,
+    Event.FAULT: ControlState.HOLDING,
+    Event.LATCH: ControlState.LATCHED,
+    Event.RESET: ControlState.WAITING,
 }
-TRANSITIONS: dict[State, dict[Event, State]] = {
-    State.MOVING: {**_UNLATCHED, Event.PAUSE: State.WAITING},
-    State.WAITING: _UNLATCHED,
-    State.HOLDING: {**_UNLATCHED, Event.RECOVERY: State.WAITING},
-    State.LATCHED: {Event.LATCH: State.LATCHED, Event.RESUME: State.WAITING},
+TRANSITIONS: dict[ControlState, dict[Event, ControlState]] = {
+    ControlState.MOVING: {**_UNLATCHED, Event.PAUSE: ControlState.WAITING},
+    ControlState.WAITING: _UNLATCHED,
+    ControlState.HOLDING: {**_UNLATCHED, Event.RECOVERY: ControlState.WAITING},
+    ControlState.LATCHED: {Event.LATCH: ControlState.LATCHED, Event.RESUME: ControlState.WAITING},
 }
 """An event that a state does not list changes nothing. docs/control.md shows this table."""
 
@@ -57,12 +114,12 @@ class Interruption(IntEnum):
     """Long enough for someone to have moved the arm."""
 
 
-class Supervisor:
+class SafetySupervisor:
     """The controller's state, its cause, and the one clock of a hold, which starts as the last action runs out."""
 
     def __init__(self, max_hold_s: float, auto_resume: bool) -> None:
         self._max_hold_s, self._auto_resume = max_hold_s, auto_resume
-        self.state, self.cause = State.WAITING, WAITING
+        self.state, self.cause = ControlState.WAITING, WAITING
         self._interruption = Interruption.NONE
         self._held_since_s: float | None = None
         self._checked_s: float | None = None
@@ -71,7 +128,7 @@ class Supervisor:
 
     @property
     def latch(self) -> Hold | None:
-        return self.cause if self.state is State.LATCHED else None
+        return self.cause if self.state is ControlState.LATCHED else None
 
     def on_fault(self, cause: Hold) -> None:
         if self._handle(Event.FAULT, cause):
@@ -97,24 +154,24 @@ class Supervisor:
         return is_released
 
     def on_empty_queue(self, is_expected: bool) -> None:
-        if self.state is State.MOVING and is_expected:
+        if self.state is ControlState.MOVING and is_expected:
             self._handle(Event.PAUSE)
-        elif self.state is State.MOVING:
+        elif self.state is ControlState.MOVING:
             self.on_fault(STARVED)
 
     def on_tick(self, now_s: float, expected_wait_s: float) -> None:
         """Latches if the hold has lasted too long. It comes before `on_action`, so a late action does not count."""
-        if self.state in (State.MOVING, State.LATCHED):
+        if self.state in (ControlState.MOVING, ControlState.LATCHED):
             self._checked_s = now_s
             return
-        if self.state is State.HOLDING and self._checked_s is not None:
+        if self.state is ControlState.HOLDING and self._checked_s is not None:
             self._faulty_s += now_s - self._checked_s
         self._checked_s = now_s
         if self._held_since_s is None:
             self._held_since_s = now_s - self._faulty_s
         if self._grace_s is None:  # Fixed now, or slow replies would keep extending the hold that they cause.
             self._grace_s = expected_wait_s
-        held_s, is_waiting = now_s - self._held_since_s, self.state is State.WAITING
+        held_s, is_waiting = now_s - self._held_since_s, self.state is ControlState.WAITING
         if held_s > self._max_hold_s + is_waiting * self._grace_s:
             self._interruption = Interruption.LONG
             cause = Hold("timeout", f"no chunk came for {held_s:.1f} s") if is_waiting else self.cause

@@ -6,8 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from taktd.robots.control.binding import Binding
-from taktd.robots.control.bounds import training_span
+from taktd.robots.control.binding import Binding, training_span
 from taktd.robots.wire import shown
 
 OPT_OUT = "If the units are right, pass check_units=False."
@@ -27,7 +26,7 @@ _CONVERSIONS = (
 _UNKNOWN = (math.nan, math.nan)
 
 
-class Units:
+class UnitsCheck:
     """The evidence about a robot's units: each joint's span in training and in the profile, or NaN for none."""
 
     def __init__(self, binding: Binding, *, state_holds_pose: bool = True) -> None:
@@ -48,7 +47,7 @@ class Units:
     def pose_problem(self, pose: np.ndarray) -> str | None:
         return self._too_large(pose) or self._too_small(pose)
 
-    def change_from(self, old: "Units") -> str | None:
+    def change_from(self, old: "UnitsCheck") -> str | None:
         """Why a new policy cannot be in the old one's units."""
         pairs = [(old._trained, self._trained)] + [(old._actions, self._actions)] * (old._space == self._space)
         for before, after in pairs:

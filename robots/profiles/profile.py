@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from taktd.robots.control.limits import Joint, Limits
 from taktd.robots.errors import TaktdError
+from taktd.robots.limits import Joint, Limits
 from taktd.robots.profiles.files import decode, read_bytes, refusal
 from taktd.robots.profiles.urdf import Urdf, read_urdf
 from taktd.robots.wire import shown
@@ -37,7 +37,7 @@ def is_urdf_path(source: object) -> bool:
 
 
 def load_limits(source: str | os.PathLike[str]) -> Limits:
-    """From the name of a built-in profile, the path of a .toml profile, or the path of a .urdf in radians."""
+    """The limits of a built-in profile by its name, or of a .toml profile or a .urdf, in radians, by its path."""
     if not isinstance(source, str | os.PathLike):
         raise refusal("limits", f"expected the name of a profile or a path, got {shown(source)}")
     if source in built_in_names():

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser, fromstring
 
-from taktd.robots.control.limits import Joint, Limits, bare_name
 from taktd.robots.errors import TaktdError
+from taktd.robots.limits import Joint, Limits, bare_name
 from taktd.robots.profiles.files import decode, read_bytes, refusal
 from taktd.robots.wire import shown
 
@@ -30,7 +30,10 @@ def read_urdf(path: str | os.PathLike[str], *, degrees: bool = False) -> Limits:
 
 
 class Urdf:
-    """A joint is checked only when it is asked for, so that a profile can leave out or correct a faulty one."""
+    """The movable joints of a URDF file.
+
+    A joint is checked only when it is asked for, so that a profile can leave out or correct a faulty one.
+    """
 
     def __init__(self, path: Path, *, degrees: bool) -> None:
         self._path, self._degrees = path, degrees
@@ -118,7 +121,7 @@ class Urdf:
         return max(low, soft_low), min(high, soft_high)
 
     def _speed(self, joint: Element) -> float:
-        """0 if it is not given, which is also what CAD exporters write for that."""
+        """The joint's top speed, or 0 if it is not given, which is also what CAD exporters write for that."""
         if (speed := self._number(joint, "limit", "velocity")) < 0:
             raise refusal(self._place(joint), f"velocity: expected a number above 0, or 0 if unknown, got {speed:g}")
         return speed

@@ -11,7 +11,7 @@ _PROBE_TIMEOUT_S = 60
 
 
 class SimulatorUnavailable(Exception):
-    """The message says what to install."""
+    """The error for a simulator that is not installed or cannot draw. Its message says what to install."""
 
 
 @functools.cache

@@ -16,7 +16,9 @@ LABELS = ("background", "gripper", "faucet", "puck", "marker")
 
 
 @dataclass(frozen=True)
-class Task:
+class SimTask:
+    """One thing that the simulated robot can be asked to do."""
+
     name: str
     instruction: str
     scene: Literal["faucet", "puck"]
@@ -24,13 +26,13 @@ class Task:
 
 # The two tasks of a scene look exactly alike, so only the instruction tells them apart.
 TASKS = (
-    Task("faucet-open", "open the faucet", "faucet"),
-    Task("faucet-close", "close the faucet", "faucet"),
-    Task("push", "push the puck to the green marker", "puck"),
-    Task("pick-place", "lift the puck to the blue marker", "puck"),
+    SimTask("faucet-open", "open the faucet", "faucet"),
+    SimTask("faucet-close", "close the faucet", "faucet"),
+    SimTask("push", "push the puck to the green marker", "puck"),
+    SimTask("pick-place", "lift the puck to the blue marker", "puck"),
 )
 
 
-def twin_of(task: Task) -> Task:
+def twin_of(task: SimTask) -> SimTask:
     """The other task of the same scene."""
     return next(other for other in TASKS if other.scene == task.scene and other != task)

@@ -1,23 +1,71 @@
-"""One ZeroMQ connection to one daemon process. After any transport failure it is closed, never reused."""
+"""Where a client's daemons are, and one ZeroMQ connection to one of them.
+
+After any transport failure a connection is closed, and never reused.
+"""
 
 import math
 import sys
 import threading
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import zmq
 
 from taktd.robots.errors import TaktdError, failure
-from taktd.robots.transport.routes import Route
-from taktd.robots.wire import MAX_MESSAGE_BYTES, Buffer, Message
+from taktd.robots.transport.keys import CurveKey, KeyFile, read_key
+from taktd.robots.wire import DEFAULT_ENDPOINT, MAX_MESSAGE_BYTES, Buffer, Message, shown
+
+MAX_ENDPOINTS = 32
 
 # How long a wait can outlast `Client.close()` in another thread.
 _WAIT_SLICE_S = 0.1
 _WATCHED = zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
+@dataclass(frozen=True)
+class Route:
+    """The endpoint of one daemon, and the keys with which a client speaks to it."""
+
+    endpoint: str
+    keys: tuple[CurveKey, CurveKey] | None
+    """The client's and the daemon's."""
+
+
+def routes_to(
+    endpoint: str | Sequence[str], key: KeyFile | None, server_key: KeyFile | Sequence[KeyFile] | None
+) -> list[Route]:
+    endpoints = list(endpoint) if isinstance(endpoint, list | tuple) else [endpoint]
+    texts = [each for each in endpoints if isinstance(each, str)]
+    if texts != endpoints or not 1 <= len(texts) <= MAX_ENDPOINTS:
+        expected = f"text such as {DEFAULT_ENDPOINT}, or a list of up to {MAX_ENDPOINTS}"
+        raise failure("invalid_argument", f"endpoint: expected {expected}, got {shown(endpoint)}")
+    # A mistake in a spare address would otherwise show only on the day that it is needed.
+    for text in texts:
+        scheme, _, address = text.partition("://")
+        host, _, port = address.rpartition(":")
+        if not (address if scheme == "ipc" else scheme == "tcp" and host and port.isdecimal() and int(port) < 2**16):
+            example = f"expected an endpoint such as {DEFAULT_ENDPOINT} or ipc:///run/taktd/socket"
+            raise failure("invalid_argument", f"{example}, got {shown(text)}")
+    if key is None and server_key is None:
+        return [Route(text, None) for text in texts]
+    if key is None or server_key is None:
+        raise failure("invalid_argument", "give both key, the client's .key_secret, and server_key, the daemon's .key")
+    files: Sequence[Any] = server_key if isinstance(server_key, list | tuple) else [server_key] * len(texts)
+    if len(files) != len(texts):
+        raise failure("invalid_argument", f"server_key: expected one, or one for each of the {len(texts)} endpoints")
+    own = read_key(key, with_secret=True)
+    # On ipc the socket file's permissions decide.
+    return [
+        Route(text, None if text.startswith("ipc://") else (own, read_key(file)))
+        for text, file in zip(texts, files, strict=True)
+    ]
+
+
 class Connection:
+    """One ZeroMQ connection to one daemon process."""
+
     def __init__(
         self,
         context: "zmq.Context[Any]",

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin
 
 from taktd.robots.errors import failure
-from taktd.robots.wire import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES, Jpeg, Value, shown
+from taktd.robots.wire import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES, Jpeg, WireValue, shown
 
 
 def encode_jpeg(frame: NDArray[np.uint8], quality: int) -> Jpeg:
@@ -22,7 +22,7 @@ def encode_jpeg(frame: NDArray[np.uint8], quality: int) -> Jpeg:
     return Jpeg(stream.getvalue())
 
 
-def decode_jpegs(values: Mapping[str, Value]) -> dict[str, NDArray[Any] | str]:
+def decode_jpegs(values: Mapping[str, WireValue]) -> dict[str, NDArray[Any] | str]:
     """Replace each JPEG with its RGB frame. Decoded frames are held to the same limits as raw ones."""
     decoded: dict[str, NDArray[Any] | str] = {}
     room_bytes = MAX_MESSAGE_BYTES

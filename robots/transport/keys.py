@@ -22,14 +22,14 @@ KeyFile = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Key:
-    """Both halves are Z85 text."""
+class CurveKey:
+    """A CURVE public key, with its secret if the file holds one. Both are Z85 text."""
 
     public: bytes
     secret: bytes | None = field(default=None, repr=False)
 
 
-def read_key(file: KeyFile, *, with_secret: bool = False) -> Key:
+def read_key(file: KeyFile, *, with_secret: bool = False) -> CurveKey:
     if not isinstance(file, str | os.PathLike):
         raise failure("invalid_argument", f"expected the path of a key from `taktd keygen`, got {type(file).__name__}")
     path = Path(os.path.expanduser(file))  # noqa: PTH111  (it does not raise for an unknown user)
@@ -43,12 +43,12 @@ def read_key(file: KeyFile, *, with_secret: bool = False) -> Key:
     if public is None or not _is_z85(public):
         raise failure("invalid_argument", f"{path} holds no whole public key. Copy it again, or run `taktd keygen`.")
     if not with_secret:
-        return Key(public.encode(), secret.encode() if secret else None)
+        return CurveKey(public.encode(), secret.encode() if secret else None)
     if secret is None:
         raise failure("invalid_argument", f"{path} is a public key. Give {path.with_suffix(SECRET_SUFFIX)} here.")
     if not _is_z85(secret) or zmq.curve_public(secret.encode()) != public.encode():
         raise failure("invalid_argument", f"{path} is damaged: its two keys are not a pair. Copy it again.")
-    return Key(public.encode(), secret.encode())
+    return CurveKey(public.encode(), secret.encode())
 
 
 def write_new_keys(stem: Path) -> tuple[Path, Path]:

@@ -4,15 +4,29 @@ No sensor resolves one request, so none is metered by itself. Each window's ener
 in proportion to their time and to their model's draw.
 """
 
+import cmath
 import math
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from taktd.telemetry.accounting.draw import Draw
-from taktd.telemetry.accounting.phase import PhaseLock
+import numpy as np
+
+_QUIET_KEPT_S, _BUSY_KEPT_S = 20.0, 1200.0
+_MIN_QUIET_S = 1.0
+# Models are taken to draw alike until their windows say otherwise. In squared busy seconds.
+_PRIOR_WEIGHT = 1e-3
+_MIN_BUSY_S_TO_KNOW = 2.0
+_DOUBTFUL_WEIGHT = 0.02
+
+# How much of each harmonic a sensor that watches a quarter of its period takes for a change in the mean.
+_HARMONICS = {k: 2 * math.sin(k * math.pi / 4) / (k * math.pi / 4) for k in (1, 2, 3)}
+_KEPT_PER_REQUEST = 0.97
+# Requests at random phases pass this about once in e⁶ times.
+_BEYOND_CHANCE = 6
+_SMALLEST_BIAS = 0.1
 
 MAX_ACCOUNTS = 256
 MAX_HISTORY_ROWS = 720
@@ -23,13 +37,85 @@ _MIN_SPREAD_S = 0.2
 # How much of a window's shortfall below idle is kept to offset later noise, in seconds of idling.
 _MAX_DEBT_S = 5.0
 
-Key = tuple[str, ...]
+AccountKey = tuple[str, ...]
 """A model; or a model and a robot; or those and an episode."""
+
+
+class DrawEstimate:
+    """An estimate of what the machine draws when idle, and how much more under each model, from metered windows."""
+
+    def __init__(self) -> None:
+        self._quiet_j = self._quiet_s = 0.0
+        self._columns: dict[str, int] = {}
+        # Products of each window's (joules, seconds, busy seconds by model) with themselves.
+        self._moments = np.zeros((2, 2))
+        self._busy_s: dict[str, float] = {}
+
+    def add_quiet(self, joules: float, seconds: float) -> None:
+        kept = max(1 - seconds / _QUIET_KEPT_S, 0)
+        self._quiet_j, self._quiet_s = kept * self._quiet_j + joules, kept * self._quiet_s + seconds
+
+    def add(self, joules: float, seconds: float, busy_s: Mapping[str, float], *, trusted: bool = True) -> None:
+        """A window that is not trusted counts only until there are better ones."""
+        for model in busy_s:
+            if model not in self._columns:
+                self._columns[model] = len(self._moments)
+                self._moments = np.pad(self._moments, (0, 1))
+            self._busy_s[model] = self._busy_s.get(model, 0) + trusted * busy_s[model]
+        row = np.array([joules, seconds, *(busy_s.get(model, 0.0) for model in self._columns)])
+        kept, weight = 1 - seconds / _BUSY_KEPT_S, 1 if trusted else _DOUBTFUL_WEIGHT
+        self._moments = kept * self._moments + weight * np.outer(row, row)
+
+    def idle_w(self) -> float | None:
+        """The idle power, from quiet time only. Busy windows would make it hang on how exactly the sensor smears."""
+        return self._quiet_j / self._quiet_s if self._quiet_s >= _MIN_QUIET_S else None
+
+    def active_w(self, idle_w: float) -> dict[str, float]:
+        """The power above idle while each model runs."""
+        products, above_idle = self._moments[2:, 2:], self._moments[2:, 0] - idle_w * self._moments[2:, 1]
+        common_w = above_idle.sum() / max(products.sum(), 1e-12)
+        prior = _PRIOR_WEIGHT * np.eye(len(products))
+        watts = np.linalg.solve(products + prior, above_idle + _PRIOR_WEIGHT * common_w)
+        return dict(zip(self._columns, watts.clip(min=1e-6).tolist(), strict=True))
+
+    def knows(self, model: str) -> bool:
+        return self._busy_s.get(model, 0) >= _MIN_BUSY_S_TO_KNOW
+
+
+class PhaseLock:
+    """A test of whether a model's requests keep step with a sensor that watches only a part of each period.
+
+    Such a sensor then sees too much or too little. The test takes Fourier sums of the recent requests, at the sensor's
+    frequency and its multiples.
+    """
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._sums, self._chance = dict.fromkeys(_HARMONICS, 0j), dict.fromkeys(_HARMONICS, 0.0)
+        self._requests = 0.0
+
+    def add(self, start_s: float, end_s: float) -> None:
+        self._requests = _KEPT_PER_REQUEST * self._requests + 1
+        for harmonic in _HARMONICS:
+            turn = 2j * math.pi * harmonic / self._period_s
+            term = (cmath.exp(turn * end_s) - cmath.exp(turn * start_s)) / turn / max(end_s - start_s, 1e-6)
+            self._sums[harmonic] = _KEPT_PER_REQUEST * self._sums[harmonic] + term
+            self._chance[harmonic] = _KEPT_PER_REQUEST**2 * self._chance[harmonic] + abs(term) ** 2
+
+    @property
+    def is_locked(self) -> bool:
+        return any(
+            abs(total) ** 2 > _BEYOND_CHANCE * self._chance[harmonic]
+            and _HARMONICS[harmonic] * abs(total) > _SMALLEST_BIAS * self._requests
+            for harmonic, total in self._sums.items()
+        )
 
 
 @dataclass
 class Span:
-    key: Key
+    """A stretch of time in which a model worked on one request."""
+
+    key: AccountKey
     start_s: float
     end_s: float = math.inf
     chunks: int = 0
@@ -39,6 +125,8 @@ class Span:
 
 @dataclass
 class Account:
+    """The energy and the work of one model, robot or episode."""
+
     active_j: float = 0.0
     busy_s: float = 0.0
     chunks: int = 0
@@ -49,7 +137,7 @@ class Account:
 class _Window:
     joules: float = 0.0
     seconds: float = 0.0
-    shares: defaultdict[Key, Account] = field(default_factory=lambda: defaultdict(Account))
+    shares: defaultdict[AccountKey, Account] = field(default_factory=lambda: defaultdict(Account))
 
     @property
     def busy_s(self) -> dict[str, float]:
@@ -66,16 +154,19 @@ class _Window:
 
 
 class Ledger:
-    """idle + active + unsplit = measured + correction. Where unsplit or correction grows, a note says why."""
+    """A split of measured energy into idle energy and each account's share.
+
+    idle + active + unsplit = measured + correction. Where unsplit or correction grows, a note says why.
+    """
 
     def __init__(self, averaging_s: float = 0.0, blind_period_s: float | None = None) -> None:
         self.measured_j = self.correction_j = self.idle_j = self.active_j = self.seconds = 0.0
         self.until_s = -math.inf
         self._spread_s, self._blind_period_s = max(averaging_s, _MIN_SPREAD_S), blind_period_s
-        self._draw, self._unsplit = Draw(), _Window()
-        self._models: defaultdict[Key, Account] = defaultdict(Account)
+        self._draw, self._unsplit = DrawEstimate(), _Window()
+        self._models: defaultdict[AccountKey, Account] = defaultdict(Account)
         # Robots, and episodes.
-        self._recent: list[OrderedDict[Key, Account]] = [OrderedDict(), OrderedDict()]
+        self._recent: list[OrderedDict[AccountKey, Account]] = [OrderedDict(), OrderedDict()]
         self._locks: dict[str, PhaseLock] = {}
         self._phase_note: str | None = None
         self._carry_j, self._last_busy_s = 0.0, -math.inf
@@ -213,7 +304,7 @@ def _joined(earlier: list[float], later: list[float]) -> list[float]:
     return [later[0], *(a + b for a, b in zip(earlier[1:], later[1:], strict=True))]
 
 
-def _described(key: Key, account: Account) -> dict[str, Any]:
+def _described(key: AccountKey, account: Account) -> dict[str, Any]:
     """A model's chunks may come from clients that report no actions, so only robots have joules per action."""
     owner = dict(zip(("model", "robot", "episode"), (*key, None, None), strict=False))
     per_chunk = account.active_j / account.chunks if account.chunks else None

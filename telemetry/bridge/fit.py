@@ -1,21 +1,19 @@
-"""From a run and a reference to a profile, or to the reason why there can be none."""
+"""From a run and a reference to a profile, or to the reason why there can be none.
+
+The run is first aligned with the reference, since a meter has its own clock and the on-board sensors are late.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 
 import numpy as np
 
-from taktd.telemetry.bridge.align import find_start, refine, signal_means
-from taktd.telemetry.bridge.files import FORMAT_VERSION
-from taktd.telemetry.bridge.profile import Profile, Signal
-from taktd.telemetry.bridge.run import TICK_S, Run
+from taktd.telemetry.bridge.files import FORMAT_VERSION, TICK_S, CalibrationRun, EnergyProfile, Signal
 from taktd.telemetry.errors import CalibrationError
 from taktd.telemetry.meter.log import MeterLog
-from taktd.telemetry.sensors.domain import Domain
-from taktd.telemetry.sensors.load import CPU_LOAD
-from taktd.telemetry.sensors.totals import widest
-from taktd.telemetry.series import Numbers, Series
+from taktd.telemetry.sensors.domain import CPU_LOAD, PowerDomain, widest
+from taktd.telemetry.series import Float64Array, Series
 
 MAX_CLOCK_OFFSET_S = 120.0
 MAX_HELD_OUT_ERROR = 0.08
@@ -29,8 +27,13 @@ _WORTH_A_CURVE = 0.9
 # A guess at how fast a small computer's cooler follows its load.
 _WARMING_S = 20.0
 
+# The grids on which a run is aligned with its reference.
+_COARSE_S, _FINE_S = 0.5, 0.05
+_LAGS_S = np.arange(-0.5, 2.5, _FINE_S)
+_BLOCK_S = 1.0
 
-def fit_to_meter(run: Run, log: MeterLog, *, trust_clock: bool = True) -> Profile:
+
+def fit_to_meter(run: CalibrationRun, log: MeterLog, *, trust_clock: bool = True) -> EnergyProfile:
     domains, series = _signals(run, run.domains), log.series
     first_s, last_s = series.times_s[0], series.times_s[-1]
     slack_s = run.seconds * (1 - MIN_STEPS / len(run.step_ends_s))
@@ -54,23 +57,23 @@ def fit_to_meter(run: Run, log: MeterLog, *, trust_clock: bool = True) -> Profil
     if latest_s - earliest_s > MAX_SEARCHED_S:
         raise CalibrationError(f"at most {MAX_SEARCHED_S // 3600} hours of a log are searched. Cut it down to the run.")
     signals = {domain.name: _series(run, domain.name) for domain in domains}
-    start_s = find_start(signals, run.seconds, series, earliest_s, latest_s)
-    start_s, lag_s = refine(signals, run.seconds, series, start_s, same_clock=False)
+    start_s = _find_start(signals, run.seconds, series, earliest_s, latest_s)
+    start_s, lag_s = _refine(signals, run.seconds, series, start_s, same_clock=False)
     offset_s = None if log.epoch_s is None else round(log.epoch_s + start_s - run.started_epoch_s, 2)
     profile = _fit(run, domains, series, start_s, lag_s, "the meter")
     return profile.model_copy(update={"clock_offset_s": offset_s})
 
 
-def fit_to_sensor(run: Run, name: str) -> Profile:
+def fit_to_sensor(run: CalibrationRun, name: str) -> EnergyProfile:
     """The profile does without the reference's whole chip, so that it lasts when that is gone."""
     reference = check_reference(run.domains, name)
     domains = _signals(run, [domain for domain in run.domains if domain.source != reference.source])
     signals, series = {domain.name: _series(run, domain.name) for domain in domains}, _series(run, name)
-    _, lag_s = refine(signals, run.seconds, series, 0, same_clock=True)
+    _, lag_s = _refine(signals, run.seconds, series, 0, same_clock=True)
     return _fit(run, domains, series, 0, lag_s, name).model_copy(update={"boundary": reference.boundary})
 
 
-def check_reference(domains: Sequence[Domain], name: str) -> Domain:
+def check_reference(domains: Sequence[PowerDomain], name: str) -> PowerDomain:
     wide = {domain.name: domain for domain in domains if domain.boundary in ("board", "module", "package")}
     if name not in wide:
         offered = ", ".join(wide) or "this machine has none, so use --meter"
@@ -78,7 +81,7 @@ def check_reference(domains: Sequence[Domain], name: str) -> Domain:
     return wide[name]
 
 
-def _signals(run: Run, domains: Sequence[Domain]) -> list[Domain]:
+def _signals(run: CalibrationRun, domains: Sequence[PowerDomain]) -> list[PowerDomain]:
     whole = [domain for domain in domains if np.mean([value is not None for value in run.watts[domain.name]]) > 0.9]
     if CPU_LOAD not in whole:
         raise CalibrationError("the run lacks the CPU's load, from /proc/stat. Record it again.")
@@ -86,15 +89,17 @@ def _signals(run: Run, domains: Sequence[Domain]) -> list[Domain]:
     return [*(metered.parts if metered else ()), CPU_LOAD]
 
 
-def _series(run: Run, name: str) -> Series:
+def _series(run: CalibrationRun, name: str) -> Series:
     watts = np.array(run.watts[name], np.float64)
     return Series(TICK_S * np.arange(len(watts) + 1.0), TICK_S * watts)
 
 
-def _fit(run: Run, domains: Sequence[Domain], reference: Series, start_s: float, lag_s: float, name: str) -> Profile:
+def _fit(
+    run: CalibrationRun, domains: Sequence[PowerDomain], reference: Series, start_s: float, lag_s: float, name: str
+) -> EnergyProfile:
     edges_s = np.array([0, *run.step_ends_s])
     starts_s, ends_s = edges_s[:-1] + _EDGE * np.diff(edges_s), edges_s[1:] - _EDGE * np.diff(edges_s)
-    values = signal_means({domain.name: _series(run, domain.name) for domain in domains}, starts_s, ends_s, lag_s)
+    values = _signal_means({domain.name: _series(run, domain.name) for domain in domains}, starts_s, ends_s, lag_s)
     watts = reference.mean_watts(starts_s + start_s, ends_s + start_s)
     known = ~np.isnan(watts) & ~np.isnan(values).any(axis=1)
     if known.sum() < MIN_STEPS:
@@ -121,7 +126,7 @@ def _fit(run: Run, domains: Sequence[Domain], reference: Series, start_s: float,
             "Something that no signal shows draws power. Stop other programs and motors, or record for more --seconds."
         )
     squares = dict(zip(curved, weights[1 + len(domains) :], strict=True))
-    return Profile(
+    return EnergyProfile(
         format_version=FORMAT_VERSION,
         device=run.device,
         power_mode=run.power_mode,
@@ -146,7 +151,9 @@ def _fit(run: Run, domains: Sequence[Domain], reference: Series, start_s: float,
     )
 
 
-def _best_model(values: Numbers, watts: Numbers, warming: Numbers) -> tuple[tuple[int, ...], Numbers, Numbers]:
+def _best_model(
+    values: Float64Array, watts: Float64Array, warming: Float64Array
+) -> tuple[tuple[int, ...], Float64Array, Float64Array]:
     """Which signals get a square term; the weights; and each step's error when it is left out of the fit.
 
     A step is too short for a fan to follow it, so the signals alone would give the slopes of a cold machine. `warming`
@@ -163,7 +170,7 @@ def _best_model(values: Numbers, watts: Numbers, warming: Numbers) -> tuple[tupl
     return min(fits, key=lambda fit: fit[0])[1:]
 
 
-def _warming(edges_s: Numbers, known: np.ndarray, values: Numbers, watts: Numbers) -> Numbers:
+def _warming(edges_s: Float64Array, known: np.ndarray, values: Float64Array, watts: Float64Array) -> Float64Array:
     """For each known step: how far the machine's heat still lags behind its load, by a straight-line fit's watts."""
     design = np.column_stack([np.ones(len(watts)), values])
     loads_w = np.interp(np.arange(len(known)), np.flatnonzero(known), design @ _solve(design, watts))
@@ -174,7 +181,7 @@ def _warming(edges_s: Numbers, known: np.ndarray, values: Numbers, watts: Number
     return np.asarray(np.array(lags_w)[known])
 
 
-def _solve(design: Numbers, watts: Numbers) -> Numbers:
+def _solve(design: Float64Array, watts: Float64Array) -> Float64Array:
     """A signal that hardly moved gets no weight, where plain least squares would give it any."""
     terms = design[:, 1:]
     mean, size = terms.mean(axis=0), np.maximum(np.abs(terms).max(axis=0), 1e-9)
@@ -182,9 +189,63 @@ def _solve(design: Numbers, watts: Numbers) -> Numbers:
     return np.array([watts.mean() - mean @ weights, *weights])
 
 
-def _rms(values: Numbers) -> float:
+def _rms(values: Float64Array) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
 def _moment(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def _signal_means(
+    signals: Mapping[str, Series], starts_s: Float64Array, ends_s: Float64Array, lag_s: float
+) -> Float64Array:
+    """A column for each signal. The CPU's load is never late, which is what tells a lag from a clock's offset."""
+    lags_s = {name: 0 if name == CPU_LOAD.name else lag_s for name in signals}
+    return np.column_stack([signals[name].mean_watts(starts_s + lag, ends_s + lag) for name, lag in lags_s.items()])
+
+
+def _find_start(
+    signals: Mapping[str, Series], seconds: float, reference: Series, earliest_s: float, latest_s: float
+) -> float:
+    """The time on the reference's clock, within the bounds, at which the signals explain it best."""
+    ticks_s = np.arange(0, seconds - _COARSE_S, _COARSE_S)
+    columns = _centred(_signal_means(signals, ticks_s, ticks_s + _COARSE_S, 0))
+    directions, sizes, _ = np.linalg.svd(columns, full_matrices=False)
+    grid_s = earliest_s + _COARSE_S * np.arange(int((latest_s - earliest_s) / _COARSE_S) + len(ticks_s))
+    watts = _centred(reference.mean_watts(grid_s, grid_s + _COARSE_S))
+
+    def sliding(values: Float64Array, kernel: Float64Array) -> Float64Array:
+        return np.correlate(values, kernel, "valid")
+
+    ones = np.ones(len(ticks_s))
+    explained = sum(
+        (sliding(watts, row) ** 2 for row in directions.T[sizes > 1e-9]), np.zeros(len(watts) - len(ones) + 1)
+    )
+    variation = sliding(watts**2, ones) - sliding(watts, ones) ** 2 / len(ones)
+    return float(grid_s[np.argmax(explained / np.maximum(variation, 1e-9 * variation.max() + 1e-12))])
+
+
+def _refine(
+    signals: Mapping[str, Series], seconds: float, reference: Series, start_s: float, *, same_clock: bool
+) -> tuple[float, float]:
+    """The start and the lag that leave the least unexplained."""
+    blocks_s = np.arange(3, seconds - 3 - _BLOCK_S, _BLOCK_S / 2)
+    starts_s = start_s + (np.zeros(1) if same_clock else np.arange(-3, 3, _FINE_S))
+    shifted_s = blocks_s[:, None] + starts_s
+    watts = _centred(reference.mean_watts(shifted_s, shifted_s + _BLOCK_S))
+    best = (np.inf, start_s, 0.0)
+    for lag_s in _LAGS_S if signals.keys() - {CPU_LOAD.name} else [0.0]:
+        columns = _centred(_signal_means(signals, blocks_s, blocks_s + _BLOCK_S, lag_s))
+        left = np.square(watts - columns @ np.linalg.lstsq(columns, watts, rcond=None)[0]).sum(axis=0)
+        shares = left / np.maximum(np.square(watts).sum(axis=0), 1e-12)
+        # Where a sensor sees nearly all, lag and offset trade against each other. The smaller lag is the likelier.
+        best = min(best, (shares.min() * (1 + 0.02 * abs(lag_s)), float(starts_s[shares.argmin()]), float(lag_s)))
+    return best[1], round(best[2], 3)
+
+
+def _centred(values: Float64Array) -> Float64Array:
+    """A gap becomes the mean, where it pulls a fit nowhere."""
+    known = ~np.isnan(values)
+    mean = np.nansum(values, axis=0) / np.maximum(known.sum(axis=0), 1)
+    return np.where(known, values - mean, 0.0)

@@ -8,9 +8,16 @@ import numpy as np
 
 from taktd.telemetry.errors import MeterLogError
 from taktd.telemetry.meter.options import MeterOptions
-from taktd.telemetry.meter.table import Table
-from taktd.telemetry.meter.units import Quantity, Unit, unit_in_header, unit_named
-from taktd.telemetry.meter.values import first_present, is_number, unit_in_cell
+from taktd.telemetry.meter.table import LogTable
+from taktd.telemetry.meter.values import (
+    Quantity,
+    Unit,
+    first_present,
+    is_number,
+    unit_in_cell,
+    unit_in_header,
+    unit_named,
+)
 
 _WORDS: dict[Quantity, str] = {
     "time": r"time|date|zeit|datum|elapsed|epoch|last.changed|last.updated|^ts?\b",
@@ -29,6 +36,8 @@ _JOULESCOPE = ["time (s)", "current (A)", "voltage (V)", "power (W)", "charge (C
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a log, with its name and its unit."""
+
     index: int
     name: str
     unit: Unit | None
@@ -37,7 +46,7 @@ class Column:
     """Its first cell that holds anything, or empty."""
 
 
-def with_known_header(table: Table) -> Table:
+def with_known_header(table: LogTable) -> LogTable:
     """Joulescope's logger names no units, and may write no header. Its power is the product of two other columns."""
     is_named = [name.lower() for name in table.header] == [name.split()[0] for name in _JOULESCOPE]
     if not is_named and table.header == [""] * len(_JOULESCOPE):
@@ -49,7 +58,7 @@ def with_known_header(table: Table) -> Table:
     return replace(table, header=_JOULESCOPE) if is_named else table
 
 
-def selected(table: Table, choice: str | None) -> Table:
+def selected(table: LogTable, choice: str | None) -> LogTable:
     """One device's rows, from a log of several."""
     for index, name in enumerate(table.header):
         count = _count_distinct(table, index) if name.lower() in _GROUPS else 0
@@ -65,7 +74,7 @@ def selected(table: Table, choice: str | None) -> Table:
     return table
 
 
-def columns_of(table: Table) -> list[Column]:
+def columns_of(table: LogTable) -> list[Column]:
     found = []
     for index, name in enumerate(table.header):
         first = first_present(table, index)
@@ -89,8 +98,8 @@ def named(columns: list[Column], name: str, flag: str) -> Column:
     )
 
 
-def candidates(table: Table, columns: list[Column], quantity: Quantity) -> list[Column]:
-    """Those whose name and unit both say so; failing that, those of which one does and the other does not object."""
+def candidates(table: LogTable, columns: list[Column], quantity: Quantity) -> list[Column]:
+    """The columns that may hold the quantity: by name and unit, or else by one while the other does not object."""
     usable = [column for column in columns if not _NOT_A_READING.search(column.name.replace("_", " "))]
     usable = [column for column in usable if column.first]
     by_unit = [column for column in usable if column.unit and column.unit.quantity == quantity]
@@ -105,7 +114,7 @@ def candidates(table: Table, columns: list[Column], quantity: Quantity) -> list[
     return [column for column in by_name if column.unit] or by_name or by_unit
 
 
-def choose(table: Table, columns: list[Column], quantity: Quantity, options: MeterOptions) -> Column | None:
+def choose(table: LogTable, columns: list[Column], quantity: Quantity, options: MeterOptions) -> Column | None:
     if (name := getattr(options, quantity)) is not None:
         return named(columns, name, f"--{quantity}")
     found = candidates(table, columns, quantity)
@@ -123,18 +132,18 @@ def given_unit(text: str | None, flag: str, *quantities: Quantity) -> Unit | Non
     return unit
 
 
-def _head(table: Table, index: int) -> list[str]:
+def _head(table: LogTable, index: int) -> list[str]:
     return list(itertools.islice(table.column(index), 50))
 
 
-def _count_distinct(table: Table, index: int) -> int:
-    """By their hashes: a set of millions of strings would take gigabytes."""
+def _count_distinct(table: LogTable, index: int) -> int:
+    """Counts the cells by their hashes: a set of millions of strings would take gigabytes."""
     found = np.fromiter(map(hash, table.column(index)), np.int64, table.rows)
     found.sort()
     return int(np.count_nonzero(found[1:] != found[:-1])) + bool(len(found))
 
 
-def _first_distinct(table: Table, index: int) -> list[str]:
+def _first_distinct(table: LogTable, index: int) -> list[str]:
     found: dict[str, None] = {}
     for block in table.blocks:
         found |= dict.fromkeys(block.column(index))

@@ -1,18 +1,16 @@
-"""From a file to a table. Its first lines settle the delimiter, the header and where the data begins."""
+"""From a file to a table. Its first lines settle the format, the delimiter, the header and where the data begins."""
 
 import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from taktd.telemetry.errors import MeterLogError
-from taktd.telemetry.meter.table import Block, Table, check_size
-from taktd.telemetry.meter.tegrastats import is_tegrastats, read_tegrastats
-from taktd.telemetry.meter.text import Lines, read_lines
-from taktd.telemetry.meter.units import unit_named
+from taktd.telemetry.meter.table import Block, Lines, LogTable, check_size, read_lines
+from taktd.telemetry.meter.values import unit_named
 
 _LINES_SNIFFED = 200
 _MAX_NAME_CHARS = 200
@@ -25,18 +23,27 @@ _ONLY_NUMBERS = re.compile(r"[-+.,\d\s]*")
 _NO_DIGIT_FIRST = re.compile(r"\n *[^\d ]")
 _QUOTES = "'\u200b\ufeff"
 
+TEGRASTATS = "tegrastats"
+# Its milliwatts: `2000/2000` until JetPack 4, and then `2000mW`, with up to two more figures after slashes.
+_READING = r" (\d{1,9})(?:mW|/\d+\b)"
+_RAIL = re.compile(rf"\b([A-Z][A-Z0-9_]*){_READING}")
+_TELLING_RAIL = re.compile(rf"\b(?:VDD|VIN|POM|SYS5V)\w*{_READING}")
+_TEGRASTATS_MEMORY = re.compile(r"\bRAM \d+/\d+MB \(lfb ")
+_TEGRASTATS_TIME = re.compile(r"(\d\d)-(\d\d)-(\d{4}) (\d\d:\d\d:\d\d)")
+_MAX_RAILS = 32
 
-def read_table(path: Path) -> Table:
+
+def read_table(path: Path) -> LogTable:
     with closing(read_lines(path)) as source:
         filled = (batch for batch in source if any(map(str.strip, batch.texts)))
         start = list(itertools.islice(filled, 2))
         lines = ((number, line) for batch in start for number, line in zip(*batch, strict=True) if line.strip())
         head = dict(itertools.islice(lines, _LINES_SNIFFED))
         texts, batches = list(head.values()), itertools.chain(start, filled)
-        return read_tegrastats(texts, batches) if is_tegrastats(texts) else _read_delimited(head, batches)
+        return _read_tegrastats(texts, batches) if _is_tegrastats(texts) else _read_delimited(head, batches)
 
 
-def _read_delimited(head: dict[int, str], batches: Iterable[Lines]) -> Table:
+def _read_delimited(head: dict[int, str], batches: Iterable[Lines]) -> LogTable:
     delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(head.values(), candidate))
     rows = [(number, cells) for number, line in head.items() if any(cells := _split(line, delimiter))]
     widths = Counter(len(cells) for _, cells in rows if _is_data(cells))
@@ -49,7 +56,7 @@ def _read_delimited(head: dict[int, str], batches: Iterable[Lines]) -> Table:
     for numbers, texts in batches:
         above = max(rows[first][0] - numbers.start, 0)
         packer.add(Lines(numbers[above:], texts[above:]))
-    return Table(header, packer.finish(), delimiter)
+    return LogTable(header, packer.finish(), delimiter)
 
 
 class _Packer:
@@ -201,3 +208,30 @@ def _header(above: list[list[str]], width: int, delimiter: str) -> list[str]:
         pairs = zip(candidates[-2], units + [""] * width, strict=False)
         return [f"{name} ({unit})" if unit else name for name, unit in pairs]
     return names
+
+
+def _is_tegrastats(head: Sequence[str]) -> bool:
+    return sum(bool(_TELLING_RAIL.search(line) or _TEGRASTATS_MEMORY.search(line)) for line in head) >= 2
+
+
+def _read_tegrastats(head: Sequence[str], batches: Iterable[Lines]) -> LogTable:
+    """The power rails in a log of tegrastats, from the Jetson TX1 to Thor."""
+    # The first line may have lost its beginning.
+    fullest = max(head, key=lambda line: (len(_RAIL.findall(line)), bool(_TEGRASTATS_TIME.search(line))))
+    rails, has_time = list(dict(_RAIL.findall(fullest)))[:_MAX_RAILS], bool(_TEGRASTATS_TIME.search(fullest))
+    if not rails:
+        raise MeterLogError("this log of tegrastats has no power rails. Record it again with `sudo tegrastats`.")
+    blocks, rows = [], 0
+    for batch in batches:
+        records = [
+            (number, line, found) for number, line in zip(*batch, strict=True) if (found := dict(_RAIL.findall(line)))
+        ]
+        check_size(rows := rows + len(records), len(rails))
+        times = [[_tegrastats_time(line) for _, line, _ in records]] if has_time else []
+        columns = [[found.get(rail, "") for _, _, found in records] for rail in rails]
+        blocks += [Block.of((number for number, _, _ in records), times + columns)] if records else []
+    return LogTable(["time"] * has_time + [f"{rail} (mW)" for rail in rails], blocks, TEGRASTATS)
+
+
+def _tegrastats_time(line: str) -> str:
+    return f"{stamp[3]}-{stamp[1]}-{stamp[2]} {stamp[4]}" if (stamp := _TEGRASTATS_TIME.search(line)) else ""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MeterOptions:
+    """The user's choices of columns, units and formats for one log."""
+
     time: str | None = None
     power: str | None = None
     volts: str | None = None

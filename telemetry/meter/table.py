@@ -1,18 +1,81 @@
-"""A header and rows of text. They are kept packed, since a Python string for each cell takes 30 times the file."""
+"""A log as batches of lines, and then as a header and rows of text.
 
+The whole text is never in memory, and the rows are packed, since a Python string for each cell takes 30 times the file.
+"""
+
+import io
 import itertools
+import json
+import math
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from charset_normalizer import from_bytes
 
 from taktd.telemetry.errors import MeterLogError
-from taktd.telemetry.meter.text import MAX_BYTES
-from taktd.telemetry.series import Numbers
+from taktd.telemetry.series import Float64Array
+
+MAX_BYTES = 64 * 2**20
+_BATCH_CHARS = 2**19
+_MAX_LINE_CHARS = 2**16
+_SAMPLE_BYTES = 2**16
+# A log has too few letters to tell code pages apart, and numbers read the same in all. Latin-1 takes any bytes.
+_NARROW_ENCODINGS = ["utf_8", "cp1252", "latin_1"]
 
 # The arithmetic needs four arrays of this length at once.
 MAX_ROWS = 8_000_000
+
+
+class Lines(NamedTuple):
+    """A batch of consecutive lines, with their numbers in the file."""
+
+    numbers: range
+    texts: list[str]
+
+
+def read_lines(path: Path) -> Generator[Lines, None, None]:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_BYTES:
+            raise MeterLogError(
+                f"expected a file of at most {MAX_BYTES // 2**20} MiB. Check the path, or downsample it."
+            )
+        with path.open("rb") as file:
+            start = b"".join(file.readlines(_SAMPLE_BYTES))
+            if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+                raise MeterLogError("this is a workbook or an archive. Export or unpack it as CSV.")
+            file.seek(0)
+            with io.TextIOWrapper(file, _encoding_of(start), errors="replace") as stream:
+                yield from _batches(stream)
+    except OSError as cause:
+        raise MeterLogError(f"cannot read it: {cause.strerror}") from cause
+
+
+def _encoding_of(start: bytes) -> str:
+    """The encoding of a log that begins so. Offered UTF-16, charset-normalizer takes some plain logs for Chinese."""
+    if (encoding := json.detect_encoding(start)) != "utf-8":
+        return encoding
+    # It is to choose by which of them can decode the bytes, since a table of numbers looks like no language.
+    matches = from_bytes(start, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_NARROW_ENCODINGS)
+    return matches[0].encoding
+
+
+def _batches(stream: io.TextIOBase) -> Iterator[Lines]:
+    first, rest = 1, ""
+    while text := stream.read(_BATCH_CHARS):
+        *texts, rest = (rest + text).split("\n")
+        rest = rest.rstrip("\x1a\0")  # A logger that lost its power leaves zeros.
+        if max(map(len, [*texts, rest])) > _MAX_LINE_CHARS:
+            number = first + next(i for i, line in enumerate([*texts, rest]) if len(line) > _MAX_LINE_CHARS)
+            raise MeterLogError(
+                f"line {number} has over {_MAX_LINE_CHARS:,} characters. Export the log as CSV, one reading to a line."
+            )
+        yield Lines(range(first, first + len(texts)), texts)
+        first += len(texts)
+    yield Lines(range(first, first + 1), [rest])
 
 
 @dataclass(frozen=True)
@@ -38,7 +101,9 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Table:
+class LogTable:
+    """A log's header and its rows of text."""
+
     header: list[str]
     """Empty texts if the file has none."""
     blocks: list[Block]
@@ -55,7 +120,7 @@ class Table:
         numbers = itertools.chain.from_iterable(block.line_numbers for block in self.blocks)
         return next(itertools.islice(numbers, row, None))
 
-    def converted(self, convert: Callable[[Block], Numbers]) -> Numbers:
+    def converted(self, convert: Callable[[Block], Float64Array]) -> Float64Array:
         """A number for each row."""
         numbers, start = np.empty(self.rows), 0
         for block in self.blocks:

@@ -1,19 +1,34 @@
-"""From a column's texts to numbers and times."""
+"""From the texts in a log's header and cells to units, numbers and times."""
 
 import functools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Literal
 
 import numpy as np
 from dateutil import parser as dates
 
 from taktd.telemetry.errors import MeterLogError
-from taktd.telemetry.meter.table import Block, Table
-from taktd.telemetry.meter.units import Unit, unit_named
-from taktd.telemetry.series import Numbers
+from taktd.telemetry.meter.table import Block, LogTable
+from taktd.telemetry.series import Float64Array
+
+Quantity = Literal["time", "power", "volts", "amps", "energy"]
+
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e-3, "u": 1e-6, "n": 1e-9, "kilo": 1e3, "milli": 1e-3, "micro": 1e-6, "nano": 1e-9}
+# Also as it looks when UTF-8, or a DOS, Japanese, Chinese or Korean code page, is read as a Western one.
+_MICRO = re.compile("[µμ\ufffd]+|Âµ|Î¼|æ|[ƒ\x83]?Ê|¦?Ì|¥?ì")
+_BASES: dict[tuple[Quantity, float], str] = {
+    ("power", 1): "w watt watts",
+    ("volts", 1): "v volt volts",
+    ("amps", 1): "a amp amps ampere amperes",
+    ("energy", 1): "j ws joule joules",
+    ("energy", 3600): "wh watthour watthours",
+    ("time", 1): "s sec secs second seconds",
+}
 
 _NUMBER = re.compile(r"=?\"?([-+]?[.,]?\d(?:[\d.,]|[ '\u2019\u00a0\u202f](?=\d{3}))*(?:[eE][-+]?\d+)?)\"?\s*(\D*)")
 _NO_READING = re.compile(
@@ -30,12 +45,63 @@ _DAY_S = 86400
 _MAX_CELL_CHARS = 100
 
 
+@dataclass(frozen=True)
+class Unit:
+    """A unit of measurement, with its size in the SI unit of its quantity."""
+
+    quantity: Quantity
+    in_si: float
+
+
+# Case does not count: no robot draws megawatts.
+_UNITS = {
+    prefix + name: Unit(quantity, factor * size)
+    for (quantity, size), names in _BASES.items()
+    for name in names.split()
+    for prefix, factor in _PREFIXES.items()
+    if prefix + name != "na"
+} | {
+    **dict.fromkeys(("min", "minutes"), Unit("time", 60)),
+    **dict.fromkeys(("h", "hours"), Unit("time", 3600)),
+    **dict.fromkeys(("d", "days"), Unit("time", 86400)),
+    "millis": Unit("time", 1e-3),
+}
+
+
+@functools.lru_cache(256)
+def unit_named(text: str) -> Unit | None:
+    plain = _MICRO.sub("u", text.strip("()[] ")).lower()
+    return Unit("amps", 1e-9) if text.strip("()[] ") == "nA" else _UNITS.get(re.sub(r"[-·* ]", "", plain))
+
+
+def unit_in_header(name: str) -> Unit | None:
+    """The unit in a column's brackets or last word: `Current(uA)`, `voltage_V`, `P/W`, `Watts`."""
+    name = re.sub(r"(?i)((?:power|energy).*?)\s*\([ABC]\)$", r"\1", name)  # A phase.
+    bracketed = re.findall(r"[(\[]([^)\]]*)[)\]]", name)
+    words = re.findall(r"[^\W\d_]+", name)
+    if bracketed and (unit := unit_named(bracketed[-1])):
+        return unit
+    # A lone letter may be a phase's or a channel's, as in `Power A`.
+    if (
+        bracketed
+        or not words
+        or (len(words) > 1 and words[-1].lower() in ("a", "d", "h", "min") and not _may_end_so(name))
+    ):
+        return None
+    has_prefix = len(words) > 2 and words[-2].lower() in _PREFIXES
+    return unit_named("".join(words[-2:]) if has_prefix else words[-1])
+
+
+def _may_end_so(name: str) -> bool:
+    return bool(re.search(r"(?i)(curr|amp|^i[^a-z]).*a$|(time|elapsed|^t[^a-z]).*(d|h|min)$", name))
+
+
 def is_missing(text: str) -> bool:
     return bool(_NO_READING.fullmatch(text))
 
 
-def first_present(table: Table, index: int) -> str:
-    """Empty if the column has nothing."""
+def first_present(table: LogTable, index: int) -> str:
+    """The column's first cell that holds anything, or an empty text."""
     texts = (text for block in table.blocks for text in dict.fromkeys(block.column(index)))
     return next((text for text in texts if not is_missing(text)), "")
 
@@ -49,8 +115,8 @@ def unit_in_cell(text: str) -> Unit | None:
     return unit_named(match[2]) if (match := _match_number(text)) and match[2] else None
 
 
-def decimal_mark(table: Table) -> str:
-    """From the first number that can be read only one way."""
+def decimal_mark(table: LogTable) -> str:
+    """The decimal mark, from the first number that can be read only one way."""
     doubtful = None
     for match in filter(None, map(_match_number, filter(is_number, _marked_cells(table)))):
         digits = match[1].lstrip("+-")
@@ -69,8 +135,8 @@ def decimal_mark(table: Table) -> str:
     return "."
 
 
-def numbers(table: Table, index: int, mark: str, unit: Unit) -> Numbers:
-    """In SI units, with NaN for no reading. A cell's own unit wins over `unit`."""
+def numbers(table: LogTable, index: int, mark: str, unit: Unit) -> Float64Array:
+    """A column's numbers in SI units, with NaN for no reading. A cell's own unit wins over `unit`."""
     grouping = "," if mark == "." else "."
     separators = f"{grouping} '\u2019\u00a0\u202f"
     well_formed = re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}(\d{{2}}|[{separators}]\d{{3}})*)(\{mark}\d*)?([eE].*)?")
@@ -85,7 +151,7 @@ def numbers(table: Table, index: int, mark: str, unit: Unit) -> Numbers:
             return None
         return float(match[1].translate(to_plain)) * own.in_si
 
-    def convert(block: Block) -> Numbers:
+    def convert(block: Block) -> Float64Array:
         if grouping not in (whole := block.packed[index].decode()):
             with suppress(ValueError):
                 return _finite(np.array(whole.replace(mark, ".").split("\n"), np.float64)) * unit.in_si
@@ -101,7 +167,7 @@ def numbers(table: Table, index: int, mark: str, unit: Unit) -> Numbers:
     return table.converted(convert)
 
 
-def moments(table: Table, indices: Sequence[int], order: str | None) -> tuple[Numbers, bool]:
+def moments(table: LogTable, indices: Sequence[int], order: str | None) -> tuple[Float64Array, bool]:
     """Seconds from dates or clock times, and whether they count from the epoch. No zone means this machine's.
 
     The columns' texts are joined, as for a date beside a time.
@@ -131,15 +197,15 @@ def _match_number(text: str) -> re.Match[str] | None:
     return _NUMBER.fullmatch(text.replace("−", "-")) if len(text) <= _MAX_CELL_CHARS else None
 
 
-def _marked_cells(table: Table) -> Iterator[str]:
-    """Those that begin like a number and have a point or a comma, row by row, and each once in a block."""
+def _marked_cells(table: LogTable) -> Iterator[str]:
+    """The cells that begin like a number and have a point or a comma, row by row, and each once in a block."""
     for block in table.blocks:
         columns = [block.column(i) for i, packed in enumerate(block.packed) if _MARKED_NUMBER.search(packed.decode())]
         yield from dict.fromkeys(text for row in zip(*columns, strict=True) for text in row)
 
 
-def _unwrap(seconds: Numbers, period_s: float) -> None:
-    """In place and in parts, since numpy would make five copies."""
+def _unwrap(seconds: Float64Array, period_s: float) -> None:
+    """Unwraps a clock in place and in parts, since numpy would make five copies."""
     last_s = np.empty(0)
     for part in np.array_split(seconds, len(seconds) // 2**16 + 1):
         known = ~np.isnan(part)
@@ -157,7 +223,7 @@ def _clock_s(text: str) -> float:
 
 
 def _day_first(example: str, cells: Iterable[str], order: str | None) -> tuple[bool, bool]:
-    """And whether that is certain. Within one day, the order changes no joule."""
+    """Whether the day comes first, and whether that is certain. Within one day, the order changes no joule."""
     found = {(int(match[1]), match[2], int(match[3])) for match in map(_DAY_OR_MONTH_FIRST.match, cells) if match}
     if order or not found:
         return order == "dmy", True
@@ -170,7 +236,7 @@ def _day_first(example: str, cells: Iterable[str], order: str | None) -> tuple[b
     return False, all(first == second for first, _, second in found)
 
 
-def _epochs_s(cells: Sequence[str], lines: Sequence[int], day_first: bool) -> Numbers:
+def _epochs_s(cells: Sequence[str], lines: Sequence[int], day_first: bool) -> Float64Array:
     """dateutil is slow, so it is asked once for each hour, to which the minutes and seconds are added."""
     epoch_s = functools.cache(functools.partial(_epoch_s, day_first=day_first))
     seconds = []
@@ -200,6 +266,6 @@ def _epoch_s(text: str, day_first: bool) -> float:
     return moment.astimezone(timezone.utc).timestamp()
 
 
-def _finite(values: Numbers) -> Numbers:
+def _finite(values: Float64Array) -> Float64Array:
     """Instruments write 9.9e37 for an overload."""
     return np.where(np.abs(values) < 1e30, values, np.nan)

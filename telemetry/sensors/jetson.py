@@ -18,12 +18,16 @@ _JETPACKS = {
 
 @dataclass(frozen=True)
 class Release:
+    """A Jetson's release of L4T, and the JetPack that has it."""
+
     l4t: tuple[int, int]
     jetpack: str | None
 
 
 @dataclass(frozen=True)
 class PowerMode:
+    """The nvpmodel mode that a Jetson is in."""
+
     number: int
     name: str | None
     fastest: tuple[int, str] | None
@@ -31,7 +35,7 @@ class PowerMode:
 
 
 def release(root: Path = Path("/")) -> Release | None:
-    """None on any other machine."""
+    """This Jetson's release, or None on any other machine."""
     match = re.search(r"R(\d+) \(release\), REVISION: (\d+)", _text(root / "etc/nv_tegra_release"))
     if match is None:
         return None
@@ -40,7 +44,7 @@ def release(root: Path = Path("/")) -> Release | None:
 
 
 def power_mode(root: Path = Path("/")) -> PowerMode | None:
-    """From nvpmodel's own files, which need no root."""
+    """The power mode, from nvpmodel's own files, which need no root."""
     configuration = re.sub(r"#.*", "", _text(root / "etc/nvpmodel.conf"))
     chosen = re.search(r"pmode:(\d+)", _text(root / "var/lib/nvpmodel/status"))
     chosen = chosen or re.search(r"PM_CONFIG\s+DEFAULT=(\d+)", configuration)

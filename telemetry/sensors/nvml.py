@@ -1,6 +1,7 @@
 """NVIDIA's management library. What a GPU answers differs from call to call, so each is tried by itself."""
 
 import contextlib
+import importlib
 import os
 import re
 import threading
@@ -13,8 +14,7 @@ from typing import Any
 import pynvml
 
 from taktd.telemetry.sensors.conditions import Conditions
-from taktd.telemetry.sensors.cuda_order import cuda_bus_ids
-from taktd.telemetry.sensors.domain import Cause, Channel, Domain, SensorError
+from taktd.telemetry.sensors.domain import Cause, Channel, PowerDomain, SensorError
 
 _UPDATE_PERIOD_S, _AVERAGING_S = 0.1, 1.0
 # These watch a quarter of each period (arXiv 2312.02741); their siblings are assumed to do the same.
@@ -41,6 +41,8 @@ _VALUE_MEMBERS = {
     pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG: "ullVal",
 }
 
+_BUS_ID_BYTES = 32
+
 
 @dataclass(frozen=True)
 class _Gpu:
@@ -54,6 +56,8 @@ class _Gpu:
 
 
 class Nvml:
+    """The power sensors and conditions of the GPUs that NVML shows."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._found: list[_Gpu] = []
@@ -110,7 +114,7 @@ def _best_channel(gpu: _Gpu) -> Channel:
     ]
     for origin, averaging_s, call in candidates:
         lag_s = (averaging_s + _UPDATE_PERIOD_S) / 2
-        domain = Domain(gpu.name, "nvml", "gpu", origin, lag_s, averaging_s, None, blind_period_s, gpu.stored_name)
+        domain = PowerDomain(gpu.name, "nvml", "gpu", origin, lag_s, averaging_s, None, blind_period_s, gpu.stored_name)
         channel = Channel(domain, partial(_thousandths, call, gpu.handle))
         with contextlib.suppress(SensorError):
             channel.read()
@@ -165,3 +169,19 @@ def _first(*calls: Callable[[], Any]) -> Any:
         with contextlib.suppress(pynvml.NVMLError, AttributeError):
             return call()
     return None
+
+
+def cuda_bus_ids() -> list[str]:
+    """The GPUs' PCI addresses in CUDA's order, or none if no model could run on a GPU. It makes no context.
+
+    Only CUDA knows that order: its default, the fastest first, is a heuristic of its own.
+    """
+    try:
+        cuda = importlib.import_module("cuda.bindings.driver")
+        (status,) = cuda.cuInit(0)
+    except (ImportError, RuntimeError):  # The second is for a missing libcuda.
+        return []
+    if int(status):
+        return []
+    devices = (cuda.cuDeviceGet(ordinal)[1] for ordinal in range(cuda.cuDeviceGetCount()[1]))
+    return [cuda.cuDeviceGetPCIBusId(_BUS_ID_BYTES, device)[1].split(b"\0")[0].decode() for device in devices]

@@ -3,17 +3,16 @@
 import numpy as np
 
 from taktd.robots import Chunk, Joint, Limits, Timing
-from taktd.robots.control.binding import Binding
-from taktd.robots.control.latency import LatencyEstimate
-from taktd.robots.control.loop import ControlLoop, Settings
-from taktd.robots.control.modes import MODES
-from taktd.robots.control.policy import PolicyFacts, Vector
+from taktd.robots.control.action_queue import MODES
+from taktd.robots.control.binding import Binding, JointVector, PolicyFacts
+from taktd.robots.control.loop import ControlLoop, LoopSettings
+from taktd.robots.control.timing import LatencyEstimate
 
 INF = float("inf")
 
 
 def facts(names=("pan",), *, rows=16, hz=30, space="absolute", statistics=None, state=None):
-    action = Vector(len(names), list(names), statistics or {})
+    action = JointVector(len(names), list(names), statistics or {})
     return PolicyFacts("first", rows, rows, hz, space, action, state or action, "observation.state")
 
 
@@ -44,7 +43,7 @@ class Rig:
         self.binding = Binding(policy, limits or free(*policy.action.names), hz)
         self.answer, self.delay_s = answer, delay_s
         estimate = LatencyEstimate(0 if callable(delay_s) else delay_s)
-        self.loop = ControlLoop(self.binding, Settings(MODES.get(mode, mode), **settings), estimate)
+        self.loop = ControlLoop(self.binding, LoopSettings(MODES.get(mode, mode), **settings), estimate)
         self.pose = np.full(policy.action.size, pose, np.float64)
         self.now_s, self.requests, self.commands, self.under_way = 0.0, [], [], []
 

@@ -5,9 +5,8 @@ import pytest
 
 from support.control import INF, Rig, constant, facts, free
 from taktd.robots import Joint, Limits, RequestError
-from taktd.robots.control.binding import Binding
-from taktd.robots.control.modes import MODES
-from taktd.robots.control.policy import Vector
+from taktd.robots.control.action_queue import MODES
+from taktd.robots.control.binding import Binding, JointVector
 from taktd.robots.profiles import load_limits
 
 MODEL, ROBOT = ["pan", "lift", "grip"], ["grip", "pan", "lift"]
@@ -30,7 +29,7 @@ def test_f2_every_mode_sends_the_robots_order(mode):
     ],
 )
 def test_f2_the_state_is_reordered_too(state_names, from_robot, for_policy):
-    binding = Binding(facts(MODEL, state=Vector(len(from_robot), state_names, {})), free(*ROBOT))
+    binding = Binding(facts(MODEL, state=JointVector(len(from_robot), state_names, {})), free(*ROBOT))
     assert np.array(from_robot)[binding.joints.state_order].tolist() == for_policy
     assert binding.pose_in(np.array(from_robot)).tolist() == [3, 1, 2]
 
@@ -58,7 +57,7 @@ def test_without_a_profile_the_limits_come_from_training(statistics, low, high):
 
 
 def test_a_relative_policys_range_is_its_states_and_a_velocity_policys_speed_is_its_actions():
-    moves, places = {"min": [-2], "max": [1]}, Vector(1, ["pan"], {"min": [30], "max": [90]})
+    moves, places = {"min": [-2], "max": [1]}, JointVector(1, ["pan"], {"min": [30], "max": [90]})
     relative = Binding(facts(space="relative", statistics=moves, state=places)).bounds
     velocity = Binding(facts(space="velocity", statistics=moves, state=places)).bounds
     assert (relative.low, relative.high, velocity.high, velocity.max_speed) == (30, 90, INF, 2)

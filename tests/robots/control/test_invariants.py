@@ -12,11 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from support.control import chunk_of, facts, free
 from taktd.robots import RequestError
+from taktd.robots.control.action_queue import MODES
 from taktd.robots.control.binding import Binding
-from taktd.robots.control.command import Hold
-from taktd.robots.control.latency import LatencyEstimate
-from taktd.robots.control.loop import ControlLoop, Settings
-from taktd.robots.control.modes import MODES
+from taktd.robots.control.loop import ControlLoop, LoopSettings
+from taktd.robots.control.supervisor import Hold
+from taktd.robots.control.timing import LatencyEstimate
 from taktd.robots.errors import failure
 
 END, SPEED, MAX_HOLD_S, STALL_S, ROWS = 100, 60, 0.4, 0.25, 24
@@ -67,7 +67,7 @@ class Faults(RuleBasedStateMachine):
         self.limits = free(*names, low=-END, high=END, max_speed=SPEED, max_acceleration=20 * SPEED)
         self.served = facts(names, rows=ROWS, space=space)
         binding = Binding(self.served, self.limits, self.hz)
-        chosen = Settings(MODES[mode], 8, MAX_HOLD_S, auto_resume, timeout_s=0.5)
+        chosen = LoopSettings(MODES[mode], 8, MAX_HOLD_S, auto_resume, timeout_s=0.5)
         self.loop, self.joints = ControlLoop(binding, chosen, LatencyEstimate(0.03)), binding.joints
         self.arm, self.rng = Arm(binding, start), np.random.default_rng(0)
         self.now_s, self.replies, self.delay_s, self.fate = 0.0, [], 0.03, "answered"
@@ -177,7 +177,7 @@ class Faults(RuleBasedStateMachine):
         if self.policy == "wild":
             rows = self.rng.choice([-150, 150, 150, 150], 2) + 30 * self.rng.standard_cauchy((ROWS, 2))
         elif self.policy == "strokes":
-            rows = np.where(is_velocity, stroke(self.loop._plan.played + np.arange(ROWS))[:, None], rows)
+            rows = np.where(is_velocity, stroke(self.loop._queue.played + np.arange(ROWS))[:, None], rows)
         outcome = chunk_of(rows, self.served.fingerprint) if self.fate == "answered" else failure("connection_lost", "")
         if self.fate != "lost":
             self.replies.append((request.id, outcome, self.now_s + self.delay_s))
@@ -199,7 +199,7 @@ class Faults(RuleBasedStateMachine):
         if self.policy != "strokes" or not self.joints.is_velocity[0] or command.holding or command.clamped:
             self.motion = None
             return
-        played = self.loop._plan.played
+        played = self.loop._queue.played
         self.motion = self.motion or (played, self.arm.pose[0])
         planned = stroke(np.arange(self.motion[0], played)).sum() / self.hz
         # No controller can foresee one late step, nor take back a correction that was under way. And the ramp costs.

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.control import Rig, facts, free
-from taktd.robots.control.command import Hold
-from taktd.robots.control.modes import MODES
+from taktd.robots.control.action_queue import MODES
+from taktd.robots.control.supervisor import Hold
 from taktd.robots.errors import failure
 
 quick = settings(max_examples=60)

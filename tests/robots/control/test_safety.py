@@ -5,9 +5,9 @@ import pytest
 
 from support.control import Rig, actions, chunk_of, constant, facts, free, ramp
 from taktd.robots import Limits, RequestError
-from taktd.robots.control.command import Hold
-from taktd.robots.control.modes import MODES
-from taktd.robots.control.watch import Watch
+from taktd.robots.control.action_queue import MODES
+from taktd.robots.control.inputs import StaleInputCheck
+from taktd.robots.control.supervisor import Hold
 from taktd.robots.errors import failure
 from taktd.robots.wire import Jpeg
 
@@ -196,7 +196,7 @@ def test_without_any_position_to_hold_it_raises_rather_than_send_zeros():
 
 
 def test_stale_and_wrongly_clocked_observations():
-    watch = Watch(max_age_s=0.5, frozen_after_s=None)
+    watch = StaleInputCheck(max_age_s=0.5, frozen_after_s=None)
     assert watch.fault({}, 100, captured_s=99.6) is None
     assert watch.fault({}, 100, captured_s=99.4).reason == "stale_observation"
     for wrong in (1.8e9, float("nan"), "now"):
@@ -205,7 +205,7 @@ def test_stale_and_wrongly_clocked_observations():
 
 @pytest.mark.parametrize("still", [np.zeros((480, 640, 3), np.uint8), Jpeg(b"the same bytes")])
 def test_one_frozen_camera_among_live_ones_is_named(still):
-    watch, live = Watch(None, frozen_after_s=0.5), np.zeros((480, 640, 3), np.uint8)
+    watch, live = StaleInputCheck(None, frozen_after_s=0.5), np.zeros((480, 640, 3), np.uint8)
     faults = []
     for tick in range(60):
         live[7, 13, 1] = tick // 4  # A slow camera, a reused buffer, and a change that the quick sample misses.

@@ -8,9 +8,8 @@ import pytest
 
 from support.control import Rig, actions, chunk_of, constant, facts, free, ramp
 from taktd.robots import RequestError
-from taktd.robots.control.command import Hold
-from taktd.robots.control.modes import MODES
-from taktd.robots.control.supervisor import HALTED, TRANSITIONS, Event, State
+from taktd.robots.control.action_queue import MODES
+from taktd.robots.control.supervisor import HALTED, TRANSITIONS, ControlState, Event, Hold
 
 NO_FRAME = Hold("bad_observation", "no frame")
 
@@ -19,7 +18,9 @@ def test_the_manual_shows_the_table_that_is_in_force():
     manual = (Path(__file__).parents[3] / "docs/control.md").read_text()
     for event in Event:
         row = re.search(rf"^\| \*\*{event.name.title()}\*\*[^|]*\|(.*)\|$", manual, re.MULTILINE)[1]
-        expected = [TRANSITIONS[state][event].name.lower() if event in TRANSITIONS[state] else "" for state in State]
+        expected = [
+            TRANSITIONS[state][event].name.lower() if event in TRANSITIONS[state] else "" for state in ControlState
+        ]
         assert [cell.strip() for cell in row.split("|")] == expected
 
 

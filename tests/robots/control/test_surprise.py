@@ -6,7 +6,7 @@ import pytest
 from support.control import Rig, chunk_of, facts, free, ramp
 from taktd.robots import RequestError
 from taktd.robots.control.binding import Binding
-from taktd.robots.control.command import Hold
+from taktd.robots.control.supervisor import Hold
 from taktd.robots.control.surprise import Stretches, WorldFacts
 
 WORLD = {

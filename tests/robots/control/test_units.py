@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.control import Rig, actions, constant, facts, free
-from taktd.robots.control.binding import Binding
-from taktd.robots.control.policy import Vector
-from taktd.robots.control.units import Units
+from taktd.robots.control.binding import Binding, JointVector
+from taktd.robots.control.units import UnitsCheck
 from taktd.robots.profiles import load_limits
 
 NAMES = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper"]
@@ -71,7 +70,7 @@ def test_units_that_change_in_a_run_never_become_a_command():
 
 @given(st.sampled_from([1, RADIANS]), st.lists(st.floats(-8, 8), min_size=6, max_size=6))
 def test_an_arm_up_to_eight_deviations_from_training_starts(scale, deviations):
-    assert Units(Binding(policy(scale))).pose_problem((MEAN + DEVIATION * deviations) * scale) is None
+    assert UnitsCheck(Binding(policy(scale))).pose_problem((MEAN + DEVIATION * deviations) * scale) is None
 
 
 @pytest.mark.parametrize("limits", [None, SO101])
@@ -89,14 +88,14 @@ def test_statistics_that_only_stand_in_for_real_ones_prove_nothing():
 
 @pytest.mark.parametrize(("scale", "cause"), [(RADIANS, "radians after degrees"), (57.3, "degrees after"), (3, None)])
 def test_a_new_model_in_other_units_is_told_from_one_with_other_training(scale, cause):
-    problem = Units(Binding(policy(scale))).change_from(Units(Binding(policy())))
+    problem = UnitsCheck(Binding(policy(scale))).change_from(UnitsCheck(Binding(policy())))
     assert problem is None if cause is None else cause in problem
 
 
 @pytest.mark.parametrize(("limit", "trained"), [(3.14, 0.2), (10, 0.5), (1e6, 0.5)])
 def test_a_task_may_use_a_small_part_of_its_range(limit, trained):
     small = facts(statistics={"min": [-trained], "max": [trained]})
-    assert Units(Binding(small, free("pan", low=-limit, high=limit))).mismatch is None
+    assert UnitsCheck(Binding(small, free("pan", low=-limit, high=limit))).mismatch is None
 
 
 def test_a_joint_without_a_range_may_drive_far_between_episodes():
@@ -107,7 +106,7 @@ def test_a_joint_without_a_range_may_drive_far_between_episodes():
 
 
 def test_a_state_without_names_is_no_evidence_about_a_pose_that_comes_beside_it():
-    hand = Vector(1, None, {"min": [0.1], "max": [0.5]})
+    hand = JointVector(1, None, {"min": [0.1], "max": [0.5]})
     rig = Rig(constant(1), policy=facts(space="relative", state=hand), limits=free("pan", low=-90, high=90), pose=60)
     rig.loop.robot.note_source(is_given_pose=True)
     assert rig.until_moving().action == 61

@@ -1,1 +1,0 @@
-"""What each kind of model returns to a client."""
