@@ -23,7 +23,7 @@ from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.families.checkpoint.config import Hints
 from taktd.robots import Command, Controller
-from taktd.robots.control.modes import DEFAULT_MODE
+from taktd.robots.control.action_queue import DEFAULT_MODE
 from taktd.robots.control.record import Spread
 from taktd.runtime.demo.run import DelayedClient
 from taktd.runtime.launch import launch_daemon

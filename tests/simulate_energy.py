@@ -24,8 +24,8 @@ def errors(seed: int, seconds: int, scratch: Path) -> dict[str, float]:
     device, run = calibrated_run(FLAWED, seed=seed)
     profile = fit_to_meter(run, read_meter_log(device.meter_log(scratch / "meter.csv")))
     working = robot_at_work(FLAWED, seconds, seed + 1000)
-    bridged, on_board = working.books(profile).ledgers(seconds)
-    true_gain = robot_at_work(replace(FLAWED, gain=1), seconds, seed + 1000).books().ledgers(seconds)[0]
+    bridged, on_board = working.accounts(profile).ledgers(seconds)
+    true_gain = robot_at_work(replace(FLAWED, gain=1), seconds, seed + 1000).accounts().ledgers(seconds)[0]
     wall_w = working.wall_w.mean()
     ratios = {
         "total, bridged": bridged["measured_j"] / bridged["seconds"] / wall_w,

@@ -32,8 +32,7 @@ from taktd.telemetry.errors import CalibrationError
 from taktd.telemetry.meter.options import MeterOptions
 
 if TYPE_CHECKING:
-    from taktd.telemetry.bridge.profile import Profile
-    from taktd.telemetry.bridge.run import Run
+    from taktd.telemetry.bridge.files import CalibrationRun, EnergyProfile
 
 # A counter needs two readings, and NVML's steps by a tenth of a second.
 _COUNTING_S = 1.0
@@ -88,7 +87,7 @@ def now(
     sysfs_root: SysfsOption = Path("/sys"), energy_profile: ProfilesOption = None, as_json: JsonFlag = False
 ) -> None:
     """Read this machine's power sensors. It needs no daemon."""
-    from taktd.telemetry.bridge.profile import load_profiles
+    from taktd.telemetry.bridge.files import load_profiles
     from taktd.telemetry.monitor import Monitor
 
     profiles, warnings = load_profiles(energy_profile or [], sysfs_root)
@@ -201,8 +200,7 @@ def calibrate(
 ) -> None:
     """Record a stepped workload; then, with --meter or --reference, fit a profile of the whole device's power."""
     from taktd.telemetry.bridge import files, fit
-    from taktd.telemetry.bridge.profile import default_path
-    from taktd.telemetry.bridge.run import Run
+    from taktd.telemetry.bridge.files import CalibrationRun, default_path
     from taktd.telemetry.meter.log import read_meter_log
     from taktd.telemetry.sensors.conditions import power_mode_name
 
@@ -219,7 +217,7 @@ def calibrate(
     if run and os.path.lexists(run):
         if bundle or seconds or not (log or reference):
             raise CalibrationError(f"{run} holds a run already. Fit it with --meter LOG alone, or name another --run.")
-        recorded = files.load(Run, run)
+        recorded = files.load(CalibrationRun, run)
     else:
         if log and not bundle:
             raise CalibrationError(f"there is no run at {run}. Name it with --run, or give a BUNDLE to record one now.")
@@ -306,7 +304,7 @@ def _print_ledger(ledger: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     print_line()
 
 
-def _record(bundle: Path, backend: BackendName, sysfs: Path, seconds: float, reference: str | None) -> "Run":
+def _record(bundle: Path, backend: BackendName, sysfs: Path, seconds: float, reference: str | None) -> "CalibrationRun":
     from taktd.runtime.measuring.calibration import record_run
     from taktd.telemetry.bridge.fit import check_reference
     from taktd.telemetry.monitor import Monitor
@@ -325,7 +323,7 @@ def _record(bundle: Path, backend: BackendName, sysfs: Path, seconds: float, ref
             return record_run(client, monitor, sysfs, seconds, announce)
 
 
-def _print_profile(profile: "Profile", path: Path, is_elsewhere: bool) -> None:
+def _print_profile(profile: "EnergyProfile", path: Path, is_elsewhere: bool) -> None:
     mode = f" in the power mode {profile.power_mode}" if profile.power_mode else ""
     print_line(f"Wrote {path}, for {profile.device}{mode}: {profile.source}.")
     print_line(

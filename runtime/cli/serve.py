@@ -163,7 +163,7 @@ def _check(sources: "SettingsSources") -> None:
     from taktd.runtime.config.sources import check_bundles
     from taktd.runtime.protocols.access import Access
     from taktd.runtime.protocols.adapters.listeners import check_names, read_tokens
-    from taktd.telemetry.bridge.profile import load_profiles
+    from taktd.telemetry.bridge.files import load_profiles
 
     settings, places = sources.read()
     access = Access(settings, places)

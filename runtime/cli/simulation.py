@@ -10,7 +10,7 @@ import typer
 
 from taktd.engines.bundle.scratch import scratch_folder
 from taktd.robots import RunReport
-from taktd.robots.control.modes import DEFAULT_MODE, mode_named
+from taktd.robots.control.action_queue import DEFAULT_MODE, mode_named
 from taktd.robots.sim.graphics import SimulatorUnavailable, require_simulator
 from taktd.robots.sim.tasks import EPISODE_TICKS, HZ
 from taktd.runtime.cli.options import BackendName, BackendOption, EmulateFlag, PrecisionChoice, SysfsOption, check_plot

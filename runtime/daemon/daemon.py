@@ -26,7 +26,7 @@ from taktd.runtime.protocols.service import Service
 from taktd.runtime.scheduling.observers import EnergyObserver, RobotObserver, StatisticsObserver
 from taktd.runtime.scheduling.registry import ModelRegistry
 from taktd.runtime.scheduling.tracker import RobotTracker
-from taktd.telemetry.bridge.profile import load_profiles
+from taktd.telemetry.bridge.files import load_profiles
 from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")

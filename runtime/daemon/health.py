@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, Protocol
 
-from taktd.robots.results.chunk import Outlier
+from taktd.robots.results import Outlier
 from taktd.runtime.daemon.energy import model_energy
 from taktd.runtime.daemon.recorder import FlightRecorder
 from taktd.runtime.daemon.reload import Reloader

@@ -25,7 +25,7 @@ from taktd.engines.kinds.inputs import as_frame, check_numbers
 from taktd.engines.kinds.policy.kind import Predict
 from taktd.engines.verify.recording import messages
 from taktd.robots.errors import TaktdError
-from taktd.robots.wire import Jpeg, Message, Value
+from taktd.robots.wire import Jpeg, Message, WireValue
 from taktd.runtime.daemon.ring import ImageMessage, RecordingFile, RecordingRing
 from taktd.runtime.scheduling.observers import RequestObserver, RequestRecord
 from taktd.runtime.scheduling.requests import Request
@@ -302,7 +302,7 @@ def _numbers(value: object, *axes: int) -> Floats | None:
     return None
 
 
-def _image(name: str, value: Value) -> ImageMessage | None:
+def _image(name: str, value: WireValue) -> ImageMessage | None:
     if isinstance(value, Jpeg):
         return CompressedImage(frame_id=name, format="jpeg", data=bytes(value.data))
     if isinstance(value, np.ndarray):

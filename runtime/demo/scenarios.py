@@ -60,10 +60,10 @@ class SimulatedScenario:
         return "done" if self._robot.succeeded else "not done" if self._ticks >= EPISODE_TICKS else None
 
     def film(self, episode: int, commands: Sequence[Command], every: int) -> Iterator[Image.Image]:
-        from taktd.robots.sim.camera import Camera
+        from taktd.robots.sim.robot import SimCamera
 
         self.begin(episode)
-        camera = Camera(self._robot.scene, VIDEO_PX, whole_arm=True)
+        camera = SimCamera(self._robot.scene, VIDEO_PX, whole_arm=True)
         try:
             for tick, command in enumerate(commands):
                 if tick % every == 0:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from taktd.robots import Client, RequestError
-from taktd.robots.control.limits import bare_name
 from taktd.robots.errors import failure
-from taktd.robots.lerobot import Robot, Wiring, arms_of
+from taktd.robots.lerobot import LeRobotRobot, Wiring, arms_of
+from taktd.robots.limits import bare_name
 from taktd.robots.profiles import load_limits
 from taktd.robots.wire import shown
 from taktd.runtime.driving.hardware import driver_message
@@ -34,7 +34,7 @@ def check_observation(client: Client, description: Mapping[str, Any], wiring: Wi
         raise failure("incompatible_model", f"{problem}. {fix}") from cause
 
 
-def check_calibration(robot: Robot) -> None:
+def check_calibration(robot: LeRobotRobot) -> None:
     """Refuses a robot that is not calibrated. One without LeRobot's buses can be asked only once it is connected."""
     for arm in arms_of(robot):
         bus: Any = getattr(arm, "bus", None)
@@ -46,7 +46,9 @@ def check_calibration(robot: Robot) -> None:
             raise StartupError(f"the robot is not calibrated: {problem}. {_CALIBRATE}")
 
 
-def refuse_other_units(robot: Robot, description: Mapping[str, Any], limits: str | None, known: str | None) -> None:
+def refuse_other_units(
+    robot: LeRobotRobot, description: Mapping[str, Any], limits: str | None, known: str | None
+) -> None:
     """Checks LeRobot's `use_degrees` against the profile and the policy.
 
     With it a joint reads in degrees, and without it from −100 to 100. No measured pose tells the two apart. `known` is
@@ -68,7 +70,7 @@ def _motors_agree(bus: Any) -> bool:
         raise StartupError(f"cannot connect to the robot: {driver_message(cause)}") from cause
 
 
-def _units_problem(robot: Robot, description: Mapping[str, Any], limits: str | None) -> str | None:
+def _units_problem(robot: LeRobotRobot, description: Mapping[str, Any], limits: str | None) -> str | None:
     settings = {getattr(getattr(arm, "config", None), "use_degrees", None) for arm in arms_of(robot)} - {None}
     if not settings:
         return None

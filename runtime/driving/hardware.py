@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
-from taktd.robots.lerobot import Robot, arms_of
+from taktd.robots.lerobot import LeRobotRobot, arms_of
 from taktd.runtime.errors import StartupError
 
 Reading = Mapping[str, Any]
@@ -27,7 +27,7 @@ class Hardware:
     Reads run on a thread, so that one which hangs cannot keep a stopping command from being sent.
     """
 
-    def __init__(self, robot: Robot) -> None:
+    def __init__(self, robot: LeRobotRobot) -> None:
         self._robot = robot
         self._reads: queue.SimpleQueue[Future[Reading] | None] = queue.SimpleQueue()
         self._last_read: Future[Reading] | None = None

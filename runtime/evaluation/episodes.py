@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from taktd.robots import Chunk, Client, RobotStatus
-from taktd.robots.control.binding import Binding
-from taktd.robots.control.history import History
-from taktd.robots.control.latency import LatencyEstimate
-from taktd.robots.control.loop import ControlLoop, Settings
-from taktd.robots.control.modes import MODES, Mode
-from taktd.robots.control.policy import PolicyFacts
+from taktd.robots.control.action_queue import MODES, Mode
+from taktd.robots.control.binding import Binding, PolicyFacts
+from taktd.robots.control.inputs import History
+from taktd.robots.control.loop import ControlLoop, LoopSettings
+from taktd.robots.control.timing import LatencyEstimate
 from taktd.robots.errors import failure
 from taktd.robots.profiles import load_limits
 from taktd.robots.sim.tasks import CAMERA, EPISODE_TICKS, HZ, STATE, STATE_NAMES, TASKS, twin_of
@@ -93,7 +92,7 @@ def run_episode(
     task, binding, rng = TASKS[seed % len(TASKS)], bind_to_simulator(description), np.random.default_rng([seed, 2])
     robot.reset(task, seed, disturbed=cell.scene == "disturbed")
     loop = ControlLoop(
-        binding, Settings(EVALUATED_MODES[cell.mode], cell.horizon), LatencyEstimate(cell.delay_ticks / HZ)
+        binding, LoopSettings(EVALUATED_MODES[cell.mode], cell.horizon), LatencyEstimate(cell.delay_ticks / HZ)
     )
     under_way: dict[int, tuple[int, Chunk]] = {}
     chunks, history = 0, History()

@@ -15,9 +15,8 @@ from pathlib import Path
 from taktd.engines.progress import Progress
 from taktd.robots import Client
 from taktd.robots.observations import made_up_observation
-from taktd.telemetry.bridge.device import this_device
-from taktd.telemetry.bridge.files import FORMAT_VERSION
-from taktd.telemetry.bridge.run import BURST_S, Recorder, Run, Step, plan_steps
+from taktd.telemetry.bridge.files import FORMAT_VERSION, CalibrationRun, this_device
+from taktd.telemetry.bridge.workload import BURST_S, LoadStep, SignalRecorder, plan_steps
 from taktd.telemetry.errors import CalibrationError
 from taktd.telemetry.monitor import Monitor
 
@@ -27,14 +26,14 @@ _LAST_READINGS_S = 1.5
 _RECORDED_BEHIND_S = 3.0
 
 
-def record_run(client: Client, monitor: Monitor, sysfs: Path, seconds: float, progress: Progress) -> Run:
+def record_run(client: Client, monitor: Monitor, sysfs: Path, seconds: float, progress: Progress) -> CalibrationRun:
     """Runs the workload and records the sensors. `monitor` must be watching everything."""
     steps, load = plan_steps(seconds, random.Random()), _Load()
     infer = partial(client.predict, made_up_observation(client.describe_model()["inputs"]))
     infer()
     mode, cores = monitor.conditions.power_mode, len(os.sched_getaffinity(0))
     start_s, started = time.monotonic(), datetime.now(timezone.utc)
-    recorder, ends_s = Recorder(monitor.traces, start_s), list(accumulate(step.seconds for step in steps))
+    recorder, ends_s = SignalRecorder(monitor.traces, start_s), list(accumulate(step.seconds for step in steps))
     with ThreadPoolExecutor(cores + 1) as pool:
         try:
             inference = pool.submit(load.keep_up, "inference_share", infer)
@@ -56,7 +55,7 @@ def record_run(client: Client, monitor: Monitor, sysfs: Path, seconds: float, pr
     recorder.record_until(start_s + seconds + _LAST_READINGS_S / 2)
     if monitor.conditions.power_mode != mode:
         raise CalibrationError("the power mode changed during the run. Record it again.")
-    return Run(
+    return CalibrationRun(
         format_version=FORMAT_VERSION,
         device=this_device(sysfs),
         power_mode=mode,
@@ -69,10 +68,10 @@ def record_run(client: Client, monitor: Monitor, sysfs: Path, seconds: float, pr
 
 class _Load:
     def __init__(self) -> None:
-        self._step: Step | None = Step(0, 0, 0)
+        self._step: LoadStep | None = LoadStep(0, 0, 0)
         self._changed = threading.Condition()
 
-    def begin(self, step: Step | None) -> None:
+    def begin(self, step: LoadStep | None) -> None:
         """None ends the work."""
         with self._changed:
             self._step = step

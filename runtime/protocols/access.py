@@ -11,7 +11,7 @@ from zmq.utils import z85
 
 from taktd.engines.errors import ConfigError
 from taktd.robots.errors import TaktdError
-from taktd.robots.transport.keys import PUBLIC_SUFFIX, Key, read_key
+from taktd.robots.transport.keys import PUBLIC_SUFFIX, CurveKey, read_key
 from taktd.runtime.config.settings import DaemonSettings, is_local, metrics_address
 from taktd.runtime.protocols.peers import next_number
 
@@ -30,7 +30,7 @@ class Access:
 
     def __init__(self, settings: DaemonSettings, places: Mapping[str, str]) -> None:
         """Raises if the settings would open the daemon to the network by accident."""
-        self.key: Key | None = None
+        self.key: CurveKey | None = None
         self.allowed: Mapping[str, str] = {}
         """The name of each client's public key. It is replaced whole."""
         self.warnings: list[str] = []
@@ -83,7 +83,7 @@ class Access:
                     unusable.append(str(error))
         self.allowed, self.unusable = allowed, [f"allowed_clients: {problem}" for problem in unusable]
 
-    def key_for(self, endpoint: str) -> Key | None:
+    def key_for(self, endpoint: str) -> CurveKey | None:
         return self.key if endpoint.startswith("tcp://") else None
 
     def answer(self, zap: "zmq.Socket[Any]") -> None:

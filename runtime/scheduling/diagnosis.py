@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from taktd.robots.results.chunk import Outlier
+from taktd.robots.results import Outlier
 from taktd.telemetry.sensors.conditions import Conditions
 
 _BLOCK = 9

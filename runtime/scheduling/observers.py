@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from taktd.robots.errors import TaktdError
-from taktd.robots.results.chunk import Outlier
+from taktd.robots.results import Outlier
 from taktd.robots.wire import Message
 from taktd.runtime.scheduling.diagnosis import outside_training
 from taktd.runtime.scheduling.requests import Request
 from taktd.runtime.scheduling.served import ServedModel
 from taktd.runtime.scheduling.tracker import RobotTracker
-from taktd.telemetry.accounting.ledger import Key
+from taktd.telemetry.accounting.ledger import AccountKey
 from taktd.telemetry.monitor import Monitor
 
 _log = logging.getLogger("taktd")
@@ -113,7 +113,7 @@ class StatisticsObserver(RequestObserver):
         record.model.note_answer((request.operation, record.input_shapes, record.steps_done), record.engine_ms, late_by)
 
 
-def _account(record: RequestRecord, episode: int | None) -> Key:
+def _account(record: RequestRecord, episode: int | None) -> AccountKey:
     if (robot := record.request.robot) is None:
         return (record.model.name,)
     return (record.model.name, robot.name, *(() if episode is None else (str(episode),)))

@@ -17,7 +17,7 @@ from taktd.engines.progress import Progress
 from taktd.engines.verify.loaded import LoadedBundle, load_bundle
 from taktd.robots.errors import ModelError, TaktdError
 from taktd.runtime.scheduling.diagnosis import PaceWatch, likely_cause
-from taktd.telemetry.accounting.ledger import Key
+from taktd.telemetry.accounting.ledger import AccountKey
 from taktd.telemetry.latency import percentiles_ms
 from taktd.telemetry.monitor import Monitor
 
@@ -25,7 +25,7 @@ _log = logging.getLogger("taktd")
 _LATENCY_WINDOW = 1000
 _DROPS = ("expired", "superseded", "busy", "no_room", "shutting_down")
 _NO_ROOM_SHOWS_FOR_S = 30.0
-_LOADING: Key = ("(loading)",)
+_LOADING: AccountKey = ("(loading)",)
 _IN_HEALTH = ("name", "kind", "family", "backend", "device", "device_id", "precision", "emulated", "fingerprint")
 
 

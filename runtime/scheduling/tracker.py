@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from taktd.robots.results.chunk import Outlier
+from taktd.robots.results import Outlier
 from taktd.robots.status import RobotStatus
 
 MAX_ROBOTS = 64

@@ -7,17 +7,16 @@ from itertools import accumulate
 
 import numpy as np
 
-from taktd.telemetry.accounting.books import Books
+from taktd.telemetry.accounting.accounts import EnergyAccounts
 from taktd.telemetry.accounting.ledger import Span
-from taktd.telemetry.accounting.traces import Traces
-from taktd.telemetry.bridge.device import Device
-from taktd.telemetry.bridge.run import BURST_S, Recorder, Run, plan_steps
-from taktd.telemetry.sensors.domain import Domain
-from taktd.telemetry.sensors.load import CPU_LOAD
+from taktd.telemetry.bridge.files import CalibrationRun, DeviceIdentity
+from taktd.telemetry.bridge.workload import BURST_S, SignalRecorder, plan_steps
+from taktd.telemetry.sensors.domain import CPU_LOAD, PowerDomain
+from taktd.telemetry.sensors.traces import Traces
 
 GPU_IDLE_W, CORES, EPOCH_S = 8.0, 8, 1_800_000_000.0
 ACTIVE_W = {"policy": 60.0, "segmenter": 30.0}
-DEVICE = Device(model="simulated", gpus=[], identity="0")
+DEVICE = DeviceIdentity(model="simulated", gpus=[], identity="0")
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,10 @@ class Sensor:
     @property
     def domain(self):
         if self.kind == "rail":
-            return Domain("VDD_IN", "ina3221", "module", "integrated")
+            return PowerDomain("VDD_IN", "ina3221", "module", "integrated")
         origin = "counter" if self.kind == "counter" else "integrated"
         blind_s = 0.1 if self.duty < 1 else None
-        return Domain("gpu0", "nvml", "gpu", origin, self.averaging_s / 2 + 0.05, self.averaging_s, None, blind_s)
+        return PowerDomain("gpu0", "nvml", "gpu", origin, self.averaging_s / 2 + 0.05, self.averaging_s, None, blind_s)
 
 
 FLAWED = Sensor("power", duty=0.25, averaging_s=1.0, gain=1.05)
@@ -96,17 +95,17 @@ class PoweredDevice:
                 next_call_s += 1
                 each_second(time_s)
 
-    def books(self, profile=None):
-        books = Books(traces := Traces())
-        books.profile = profile
+    def accounts(self, profile=None):
+        accounts = EnergyAccounts(traces := Traces())
+        accounts.profile = profile
         starts_s, ends_s = np.array([(span.start_s, span.end_s) for span in self.spans]).T.copy()
 
         def advance(now_s):
             first, last = np.searchsorted(ends_s, now_s - 8), np.searchsorted(starts_s, now_s)
-            books.advance(now_s, self.spans[first:last])
+            accounts.advance(now_s, self.spans[first:last])
 
         self.play(traces, advance)
-        return books
+        return accounts
 
     def meter_log(self, path, clock_ahead_s=7.0, period_s=0.5, noise=0.005):
         means = self.wall_w[: len(self.wall_w) // round(1000 * period_s) * round(1000 * period_s)]
@@ -150,13 +149,13 @@ def calibrated_run(sensor, seconds=600, seed=0):
 
     def record(now_s):
         if not recorders and now_s > start_s:
-            recorders.append(Recorder(traces, start_s))
+            recorders.append(SignalRecorder(traces, start_s))
         for recorder in recorders:
             recorder.record_until(min(now_s - 3, start_s + seconds + 1))
 
     device.play(traces, record)
     facts = {"format_version": 1, "device": DEVICE, "power_mode": None, "started_epoch_s": EPOCH_S + start_s}
-    return device, Run(**facts, step_ends_s=ends_s, domains=recorders[0].domains, watts=recorders[0].watts)
+    return device, CalibrationRun(**facts, step_ends_s=ends_s, domains=recorders[0].domains, watts=recorders[0].watts)
 
 
 def robot_at_work(sensor, seconds=600, seed=0):

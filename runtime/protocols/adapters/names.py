@@ -8,9 +8,9 @@ import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.errors import listing
-from taktd.robots.control.limits import bare_name
 from taktd.robots.errors import failure
-from taktd.robots.wire import Value, shown
+from taktd.robots.limits import bare_name
+from taktd.robots.wire import WireValue, shown
 from taktd.runtime.config.settings import Groups, ListenerSettings
 
 # How LeRobot begins a camera's name. Clients may leave it out.
@@ -22,7 +22,7 @@ _USUAL_STATES = ("state", "states", "observation/state", "observation.state")
 class ClientObservation:
     """An observation under the client's names. With a history, the ticks are on each array's first axis."""
 
-    frames: dict[str, Value] = field(default_factory=dict)
+    frames: dict[str, WireValue] = field(default_factory=dict)
     vectors: dict[str, Array] = field(default_factory=dict)
     instruction: str | Array | None = None
 
@@ -74,7 +74,7 @@ class NameMapping:
         required = {entry["name"] for entry in self._images if entry["required"]} or {self._images[0]["name"]}
         return [sent for sent, name in self.cameras.items() if name in required or sent in self._settings.cameras]
 
-    def observation(self, received: ClientObservation) -> dict[str, Value]:
+    def observation(self, received: ClientObservation) -> dict[str, WireValue]:
         """The observation under the policy's names. What the policy does not read is left out."""
         frames = {name.removeprefix(_IMAGE_PREFIX): frame for name, frame in received.frames.items()} | received.frames
         if missing := [sent for sent in self.required_cameras if sent not in frames]:

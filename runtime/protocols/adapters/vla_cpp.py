@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessages
 
 from taktd.robots.errors import TaktdError, failure
-from taktd.robots.wire import MAX_PAYLOAD_BYTES, Buffer, Jpeg, Value
+from taktd.robots.wire import MAX_PAYLOAD_BYTES, Buffer, Jpeg, WireValue
 from taktd.runtime.errors import as_failure
 from taktd.runtime.protocols.adapters.names import ClientObservation, NameMapping
 from taktd.runtime.protocols.adapters.session import AdapterAnswer, AdapterSession
@@ -68,7 +68,7 @@ def _observation_in(request: Any, names: NameMapping) -> ClientObservation:
     return ClientObservation(frames, {"state": state[: names.state_size]}, np.array(request.lang_tokens, np.int32))
 
 
-def _frame(image: Any) -> Value:
+def _frame(image: Any) -> WireValue:
     if image.encoding == image.JPEG:
         return Jpeg(image.data)
     dtype, shape = np.dtype("<f4" if image.encoding == image.FLOATS else np.uint8), (image.height, image.width, 3)

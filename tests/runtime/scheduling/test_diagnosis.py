@@ -3,7 +3,7 @@
 import pytest
 
 from taktd.robots import RobotStatus, TaktdError
-from taktd.robots.results.chunk import Outlier
+from taktd.robots.results import Outlier
 from taktd.runtime.scheduling.diagnosis import PaceWatch, harmful_throttling, likely_cause
 from taktd.runtime.scheduling.tracker import MAX_ROBOTS, RobotTracker
 from taktd.telemetry.sensors.conditions import Conditions

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from taktd.robots.sim.robot import SimRobot
-from taktd.robots.sim.scenes import Vector
+from taktd.robots.sim.scenes import SimVector
 from taktd.robots.sim.tasks import CAMERA, STATE, TASKS
 from taktd.runtime.evaluation.episodes import FIRST_TRAINING_SEED
 from tools.training.sim_policy.expert import TOP_SPEED_M_S, expert_action
@@ -40,7 +40,9 @@ def _collect(seeds: np.ndarray) -> Samples:
     return {key: np.stack(values) for key, values in samples.items()}
 
 
-def _demonstrate(robot: SimRobot, action: Vector, ticks: int, samples: defaultdict[str, list[np.ndarray]]) -> Vector:
+def _demonstrate(
+    robot: SimRobot, action: SimVector, ticks: int, samples: defaultdict[str, list[np.ndarray]]
+) -> SimVector:
     """The expert goes on past the end, and is then wound back, so that no chunk holds the upset that follows."""
     scene, actions, starts = robot.scene, [], []
     for tick in range(ticks + CHUNK_ROWS):
@@ -61,7 +63,7 @@ def _demonstrate(robot: SimRobot, action: Vector, ticks: int, samples: defaultdi
     return actions[ticks - 1]
 
 
-def _upset(robot: SimRobot, action: Vector, rng: np.random.Generator) -> Vector:
+def _upset(robot: SimRobot, action: SimVector, rng: np.random.Generator) -> SimVector:
     scene, action = robot.scene, action.copy()
     kind = rng.choice(["shove", "pause", "late", "moved"], p=[0.35, 0.15, 0.2, 0.3])
     if kind == "shove":

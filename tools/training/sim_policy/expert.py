@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from taktd.robots.sim.scenes import FaucetScene, PuckScene, Scene, Vector
-from taktd.robots.sim.tasks import Task
+from taktd.robots.sim.scenes import FaucetScene, PuckScene, Scene, SimVector
+from taktd.robots.sim.tasks import SimTask
 
 TOP_SPEED_M_S = 0.6
 _GAIN_PER_S = 12.0
@@ -11,7 +11,7 @@ _SMOOTHING = 0.25
 _FINGERTIPS_M = 0.045
 
 
-def expert_action(scene: Scene, task: Task, previous: Vector) -> Vector:
+def expert_action(scene: Scene, task: SimTask, previous: SimVector) -> SimVector:
     """Steers the hand's target towards a waypoint, with the velocity smoothed from the previous action's."""
     waypoint, opening = _turn(scene, task) if isinstance(scene, FaucetScene) else _carry(scene, task)
     velocity = _GAIN_PER_S * (waypoint - scene.data.mocap_pos[0])
@@ -23,7 +23,7 @@ def _ramp(value: float, low: float, high: float) -> float:
     return float(np.clip((value - low) / (high - low), 0, 1))
 
 
-def _turn(scene: FaucetScene, task: Task) -> tuple[Vector, float]:
+def _turn(scene: FaucetScene, task: SimTask) -> tuple[SimVector, float]:
     """Come down beside the handle, then sweep around the pivot."""
     side = 1 if task.name == "faucet-open" else -1
     offset = scene.hand - scene.object
@@ -42,7 +42,7 @@ def _turn(scene: FaucetScene, task: Task) -> tuple[Vector, float]:
     return waypoint, 0.0
 
 
-def _carry(scene: PuckScene, task: Task) -> tuple[Vector, float]:
+def _carry(scene: PuckScene, task: SimTask) -> tuple[SimVector, float]:
     """Come down a funnel over the puck, grip it, and take it to the marker."""
     offset = scene.hand - scene.object
     miss_m = np.hypot(*offset[:2])

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from taktd.robots.sim.robot import SimRobot
-from taktd.robots.sim.scenes import Vector
+from taktd.robots.sim.scenes import SimVector
 from taktd.robots.sim.tasks import TASKS
 from tools.training.sim_policy.expert import TOP_SPEED_M_S, expert_action
 
 
-def wander(robot: SimRobot, seed: int, ticks: int) -> Iterator[Vector]:
+def wander(robot: SimRobot, seed: int, ticks: int) -> Iterator[SimVector]:
     """Begins an episode, and yields each action just before it is carried out."""
     rng = np.random.default_rng([seed, 3])
     robot.reset(TASKS[seed % len(TASKS)], seed)
