@@ -13,8 +13,8 @@ from typing import Literal
 
 from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cuda.backend import GpuBackend
+from taktd.engines.backends.cuda.device import DriverDevice
 from taktd.engines.backends.cuda.driver import Gpu, probe_gpu
-from taktd.engines.backends.cuda.driver_device import DriverDevice
 from taktd.engines.backends.registry import GPU_BACKENDS
 from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.backends.tensorrt.plan_cache import cache_folder

@@ -20,7 +20,7 @@ Role = str
 """A name for the stages that run together, such as "camera" or "step". Each kind of model has its own."""
 Rate = Literal["same", "half", "double"]
 AnswerSource = Literal["lerobot", "pytorch", "float32_graph", "given", "import", "reference"]
-Limits = dict[str, PositiveFloat]
+ErrorLimits = dict[str, PositiveFloat]
 """The most that each figure of a verification may be."""
 
 
@@ -75,7 +75,7 @@ class Variant(Section):
     precision: Precision
     backends: list[str]
     stages: list[Stage] = Field(min_length=1)
-    tolerance: Limits
+    tolerance: ErrorLimits
     calibration: Calibration | None
     kernels: list[Kernel]
     built_for: PlanTarget | None = None

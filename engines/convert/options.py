@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from taktd.engines.bundle.manifest import Limits, Precision
+from taktd.engines.bundle.manifest import ErrorLimits, Precision
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.checkpoint.config import Hints
 
@@ -21,7 +21,7 @@ class ConvertOptions:
     precision: Precision = "fp32"
     calibration: Path | None = None
     cases: Path | None = None
-    tolerance: Limits | None = None
+    tolerance: ErrorLimits | None = None
     """Changes to the default limits of the model's kind."""
     replace: bool = False
     hints: Hints = field(default_factory=Hints)

@@ -9,7 +9,7 @@ from typing import Any
 from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
 from taktd.engines.bundle.manifest import (
     AnswerSource,
-    Limits,
+    ErrorLimits,
     Manifest,
     Precision,
     SensitivityBaselines,
@@ -17,12 +17,11 @@ from taktd.engines.bundle.manifest import (
     Variant,
 )
 from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, write_manifest
-from taktd.engines.convert.fewer_steps import take_fewer_steps, with_fewer_steps
 from taktd.engines.convert.imported.marking import marked_stages
 from taktd.engines.convert.imported.model_file import backend_to_run, backends_for
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.sources import Source, StagesByTarget, open_source
-from taktd.engines.convert.stages import remove_other_graphs
+from taktd.engines.convert.stages import remove_other_graphs, take_fewer_steps, with_fewer_steps
 from taktd.engines.convert.variants import make_variants, variant_as_given
 from taktd.engines.convert.verifier import VariantVerifier
 from taktd.engines.errors import CheckpointError, listing
@@ -201,7 +200,7 @@ class _Conversion:
                 )
 
 
-def _limits(kind: Kind[Any], precision: Precision, changes: Limits) -> Limits:
+def _limits(kind: Kind[Any], precision: Precision, changes: ErrorLimits) -> ErrorLimits:
     limits = kind.default_limits(precision)
     if unknown := changes.keys() - limits.keys():
         raise CheckpointError(f"--tolerance: for this model, expected {listing(limits)}; got {listing(unknown)}")

@@ -62,8 +62,8 @@ class CheckpointSource(Source):
         """The CPU's graphs are built even for a GPU: they give the answers that its own are held to."""
         parts, targets = self.recipe.stages, self.options.targets
         stages: StagesByTarget = {"cpu": write_float_stages(parts, "cpu", folder, progress)}
-        assert self.recipe.tensors is not None
-        self.recipe.tensors.check_all_used()
+        if self.recipe.tensors is not None:
+            self.recipe.tensors.check_all_used()
         if "gpu" in targets:
             shares = not self.options.quantizes and "cpu" in targets
             stages["gpu"] = write_float_stages(parts, "gpu", folder, progress, shares_with_cpu=shares)

@@ -8,7 +8,7 @@ from typing import Any
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
 from taktd.engines.backends.executor import HostExecutor, HostGraph, LoadedStage
-from taktd.engines.bundle.manifest import Limits, Precision, Stage
+from taktd.engines.bundle.manifest import ErrorLimits, Precision, Stage
 from taktd.engines.convert.options import Target
 from taktd.engines.errors import CaseError, CheckpointError
 from taktd.engines.graph.builder import Graph
@@ -27,7 +27,7 @@ class VariantVerifier:
     kind: Kind[Any]
     encoder: Model | None
     precision: Precision
-    limits: Limits
+    limits: ErrorLimits
     cases: CaseSelection
     progress: Progress
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 from taktd.engines.arrays import Array, Shape, Tensors
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.executor import Executor, StageTensor, StageTensors
-from taktd.engines.bundle.manifest import Limits, Precision, Role, SensitivityBaselines, Stage
+from taktd.engines.bundle.manifest import ErrorLimits, Precision, Role, SensitivityBaselines, Stage
 from taktd.engines.bundle.plan import ExecutionPlan
 from taktd.engines.bundle.schema import Spec
 from taktd.engines.bundle.store import Bundle, SpecT
@@ -204,7 +204,7 @@ class Kind(ABC, Generic[SpecT]):
         """The answers that a complete case holds."""
 
     @abstractmethod
-    def default_limits(self, precision: Precision) -> Limits: ...
+    def default_limits(self, precision: Precision) -> ErrorLimits: ...
 
     @abstractmethod
     def scorer(self) -> Scorer: ...

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from taktd.engines.arrays import Array, Tensors
-from taktd.engines.bundle.manifest import AnswerSource, Limits, Precision
+from taktd.engines.bundle.manifest import AnswerSource, ErrorLimits, Precision
 from taktd.engines.errors import CaseError
 
 Figures = dict[str, float]
@@ -58,7 +58,7 @@ class Report:
 
     figures: Figures
     """Over all cases. One for which no case held an answer is absent."""
-    limits: Limits
+    limits: ErrorLimits
     failures: list[str]
     cases: list[CaseResult]
     title: str
@@ -88,7 +88,7 @@ class Scorer(ABC):
     def score(self, case: Case, found: Tensors) -> Figures:
         """The errors of the model's answers, for those of them that the case holds."""
 
-    def report(self, cases: list[CaseResult], limits: Limits) -> Report:
+    def report(self, cases: list[CaseResult], limits: ErrorLimits) -> Report:
         figures = self._overall([case.figures for case in cases])
         failures = [
             self._failure(name, figure, limits.get(name, 0))
@@ -109,7 +109,7 @@ class Scorer(ABC):
     def _summary(self, figures: Figures) -> str:
         return ", ".join(f"{name} {figure:.3g}" for name, figure in figures.items())
 
-    def _advice(self, figures: Figures, limits: Limits) -> str:
+    def _advice(self, figures: Figures, limits: ErrorLimits) -> str:
         return ""
 
     def _details(self) -> dict[str, Any]:

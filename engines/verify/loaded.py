@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from taktd.engines.backends.base import Backend
-from taktd.engines.bundle.manifest import AnswerSource, Calibration, Limits, Variant
+from taktd.engines.bundle.manifest import AnswerSource, Calibration, ErrorLimits, Variant
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import CaseError, VerificationError
 from taktd.engines.kinds.base import Kind, Model
@@ -24,7 +24,7 @@ class LoadedBundle:
     kind: Kind[Any]
     variant: Variant
     model: Model
-    limits: Limits
+    limits: ErrorLimits
     encoder: Bundle | None
 
     def verify(self, cases: Iterable[Case]) -> Report:
@@ -68,7 +68,7 @@ def load_bundle(
 
 
 def compare(
-    kind: Kind[Any], model: Model, cases: Iterable[Case], limits: Limits, calibration: Calibration | None = None
+    kind: Kind[Any], model: Model, cases: Iterable[Case], limits: ErrorLimits, calibration: Calibration | None = None
 ) -> Report:
     """Run the cases, and hold the answers to theirs."""
     scorer, results = kind.scorer(), []

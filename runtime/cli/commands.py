@@ -11,20 +11,7 @@ import typer
 from taktd.engines.errors import DeviceLostError, EngineError
 from taktd.robots import TaktdError
 from taktd.robots.sim.graphics import SimulatorUnavailable
-from taktd.runtime.cli import (
-    bench,
-    build,
-    convert,
-    draft,
-    energy,
-    health,
-    inspect,
-    replay,
-    run,
-    serve,
-    simulation,
-    verify,
-)
+from taktd.runtime.cli import bench, build, convert, energy, health, inspect, run, serve, simulation, verify
 from taktd.runtime.cli.output import print_error
 from taktd.runtime.daemon.signals import release_signals
 from taktd.runtime.errors import StartupError
@@ -42,8 +29,8 @@ for _name, _command, _summary in (
     ("verify", verify.verify, "Measure a bundle's error on this device."),
     ("bench", bench.bench, "Time requests through a daemon."),
     ("eval", simulation.evaluate, "Measure closed-loop success on the simulator."),
-    ("replay", replay.replay, "Compare a policy with a flight recording."),
-    ("draft", draft.draft, "Begin a manifest for your own ONNX file or engine."),
+    ("replay", verify.replay, "Compare a policy with a flight recording."),
+    ("draft", convert.draft, "Begin a manifest for your own ONNX file or engine."),
     ("build", build.build, "Build TensorRT engines ahead of serving."),
     ("doctor", health.doctor, "Check this machine's GPU and its libraries."),
     ("keygen", serve.keygen, "Write a key pair for a daemon or a client."),

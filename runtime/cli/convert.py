@@ -1,4 +1,4 @@
-"""taktd convert"""
+"""taktd convert, and taktd draft, which writes the manifest for a user's own file."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from taktd.runtime.cli.compile_report import check_after_converting
+from taktd.runtime.cli.build import check_after_converting
 from taktd.runtime.cli.options import PoliciesOption, PrecisionChoice
 from taktd.runtime.cli.output import megabytes, print_line, progress
 from taktd.runtime.cli.verify import describe_errors
@@ -201,3 +201,20 @@ def _limits(changes: dict[str, str]) -> dict[str, float]:
             f"expected limits above 0, got {', '.join(changes.values())}", param_hint="--tolerance"
         )
     return limits
+
+
+def draft(
+    model: Annotated[Path, typer.Argument(metavar="FILE", help="An .onnx file, or a TensorRT .engine or .plan.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The .toml file to write. Default: one beside the model.")
+    ] = None,
+) -> None:
+    """Write a manifest to fill in, for an engine or an ONNX file of your own."""
+    from taktd.engines.convert.imported.draft import write_draft
+
+    destination = output or model.parent / f"{model.stem}.toml"
+    if destination.suffix.lower() != ".toml":
+        raise typer.BadParameter(f"expected a name that ends in .toml, got {destination}", param_hint="--output")
+    write_draft(model, destination)
+    print_line(f'Wrote {destination}. Check it and fill in each "?".')
+    print_line(f"Next: taktd convert {shlex.quote(str(destination))} BUNDLE --cases DIR")

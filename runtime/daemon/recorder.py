@@ -65,7 +65,7 @@ class Entry:
         texts = (len(text) for pair in self.request.task.inputs.items() for text in pair if isinstance(text, str))
         return _OVERHEAD_BYTES + self.request.size_bytes + sum(texts)
 
-    def as_messages(self) -> dict[str, ImageMessage | messages.Request]:
+    def as_messages(self) -> dict[str, ImageMessage | messages.RecordedRequest]:
         """The recording's messages by topic, with the images first."""
         description, task, robot = self.description, self.request.task, self.request.robot
         assert isinstance(task, Predict)
@@ -74,7 +74,7 @@ class Entry:
         sent_as = next((name for name in _names(state) if name in self.request.task.inputs), None)
         pose = _numbers(self.request.task.inputs[sent_as], 1, 2) if sent_as else None
         prefix, noise = _numbers(task.prefix, 2), _numbers(task.noise, 2, 3)
-        request = messages.Request(
+        request = messages.RecordedRequest(
             model=description["name"],
             **{key: description[key] for key in ("fingerprint", "backend", "precision", "emulated")},
             client=self.request.peer,
@@ -119,8 +119,11 @@ class Entry:
         if isinstance(outcome := self.outcome, TaktdError):
             return {"error": messages.Failure(code=outcome.code, message=str(outcome))}
         actions, timing = outcome.own_value("actions"), outcome.header["timing"]
-        stages = [messages.Stage(name=name, ms=ms) for name, ms in timing["stages_ms"].items()]
-        return {"actions": messages.rows_of(np.asarray(actions)), "timing": messages.Timing(**timing, stages=stages)}
+        stages = [messages.StageTime(name=name, ms=ms) for name, ms in timing["stages_ms"].items()]
+        return {
+            "actions": messages.rows_of(np.asarray(actions)),
+            "timing": messages.RecordedTiming(**timing, stages=stages),
+        }
 
 
 class FlightRecorder(RequestObserver):

@@ -117,11 +117,7 @@ class RecordingFile:
     def _schema_of(self, message: ImageMessage | messages.Part) -> int:
         if (kind := type(message)) not in self._schemas:
             if isinstance(message, messages.Part):
-                schema = (
-                    f"taktd.{kind.__name__}",
-                    "jsonschema",
-                    json.dumps(messages.json_schema(type(message))).encode(),
-                )
+                schema = message.schema_name, "jsonschema", json.dumps(messages.json_schema(type(message))).encode()
             else:
                 files = _with_imports(message.DESCRIPTOR.file, FileDescriptorSet())
                 schema = message.DESCRIPTOR.full_name, "protobuf", files.SerializeToString()

@@ -60,14 +60,14 @@ def _request_for(
 
 def gpu_figures(folder: Path, result: dict[str, Any], without_graphs: dict[str, Any]) -> dict[str, Any]:
     """The gain from CUDA graphs and the bandwidth floor, from two runs of `bench` whose daemons have ended."""
-    from taktd.engines.backends.cuda import bandwidth
+    from taktd.engines.backends.cuda import memory
     from taktd.engines.backends.registry import variant_for
     from taktd.engines.kinds.registry import kind_of, open_bundle
 
     bundle, floor = open_bundle(folder), None
     plan = kind_of(bundle).plan
-    if plan.parts and (weight_bytes := bandwidth.weight_traffic_bytes(plan, variant_for(bundle, result["backend"]))):
-        bytes_per_s = bandwidth.measure_bytes_per_s()
+    if plan.parts and (weight_bytes := memory.weight_traffic_bytes(plan, variant_for(bundle, result["backend"]))):
+        bytes_per_s = memory.measure_bytes_per_s()
         floor_ms = 1e3 * weight_bytes / bytes_per_s
         share = floor_ms / result["stages_ms"]["gpu"]["p50"]
         floor = {"weight_bytes": weight_bytes, "bytes_per_s": bytes_per_s, "floor_ms": floor_ms, "share": share}

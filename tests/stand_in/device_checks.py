@@ -5,10 +5,9 @@ from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
-from taktd.engines.backends.cuda.bandwidth import BLOCK_BYTES
-from taktd.engines.backends.cuda.buffers import allocate, pinned_like
-from taktd.engines.backends.cuda.capture import CudaGraph
-from taktd.engines.backends.cuda.driver import CudaCallError
+from taktd.engines.backends.cuda.device import allocate, pinned_like
+from taktd.engines.backends.cuda.driver import CudaCallError, CudaGraph
+from taktd.engines.backends.cuda.memory import BLOCK_BYTES
 from taktd.engines.errors import OutOfMemoryError
 
 _BYTE = np.dtype(np.uint8)

@@ -9,7 +9,7 @@ from support.family import assert_lerobots, family_case
 from support.model import iou, masks_of, oracle_case, relative_error, run
 from taktd.engines.backends.cuda.executor import MAX_PROGRAMS
 from taktd.engines.kinds.policy.solver import Prefix
-from taktd.engines.kinds.segmentation.prompts import Prompt
+from taktd.engines.kinds.segmentation.prompts import ObjectPrompt
 
 SIGMA = training_statistic("default", "action.std")
 # The first request is the one that is captured, so the others show that a replay reads its own inputs.
@@ -86,8 +86,8 @@ def segmenter(rig):
     overlaps = []
     with rig.loaded(rig.bundle("sam2")) as loaded:
         for case in (oracle_case("sam2", index) for index in _CASES):
-            prompts = [Prompt([tuple(point)]) for point in case["points"].tolist()]
-            prompts += [Prompt(box=tuple(box)) for box in case["boxes"].tolist()]
+            prompts = [ObjectPrompt([tuple(point)]) for point in case["points"].tolist()]
+            prompts += [ObjectPrompt(box=tuple(box)) for box in case["boxes"].tolist()]
             masks = masks_of(loaded.model, case["frame"], prompts)
             overlaps += [iou(mask.pixels, theirs) for mask, theirs in zip(masks, case["chosen"], strict=True)]
     yield _assert_within(1 - np.min(overlaps), 0.01, "The largest share of a mask that differs from transformers'")

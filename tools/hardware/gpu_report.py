@@ -18,7 +18,7 @@ from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
-from taktd.engines.backends.registry import GPU_BACKENDS
+from taktd.engines.backends.registry import GPU_BACKENDS, has_variant_for
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import EngineError
@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TAKTD = [sys.executable, "-m", "taktd.runtime"]
 STAND_IN = [sys.executable, "-m", "stand_in"]
 # Every test builds engines, which takes minutes on a small Jetson.
-SUITES = ["tests/engines/gpu/test_conformance.py", "tests/engines/test_background_families.py"]
+SUITES = ["tests/engines/backends/test_conformance.py", "tests/engines/families/test_perception.py"]
 _SUITES_NEED = ("pytest", "pytest_timeout", "hypothesis", "skimage")
 _NOT_RUN_STATUS = 77
 _LINES_KEPT = 200
@@ -83,7 +83,7 @@ def conformance_command(backend: str) -> list[str]:
 
 def bundle_commands(bundle: Bundle, backends: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each with its title."""
-    for backend in filter(bundle.has_variant_for, [*backends, "cpu"]):
+    for backend in (name for name in (*backends, "cpu") if has_variant_for(bundle, name)):
         builds = [["build"]] if backend.startswith("tensorrt") else []
         bench = ["bench", "--requests", "20" if backend == "cpu" else "200", "--warmup", "3"]
         for command in (*builds, ["verify"], bench):

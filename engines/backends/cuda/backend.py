@@ -6,12 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from taktd.engines.backends.base import Backend, BackendOptions
-from taktd.engines.backends.cuda.capture import GraphUse, ignore_other_threads_captures
 from taktd.engines.backends.cuda.device import Device
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, probe_gpu
-from taktd.engines.backends.cuda.engine import Engine
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, GraphUse, ignore_other_threads_captures, probe_gpu
 from taktd.engines.backends.cuda.executor import GpuExecutor
 from taktd.engines.backends.cuda.memory import check_room
+from taktd.engines.backends.cuda.program import Engine
 from taktd.engines.backends.executor import LoadedStage
 from taktd.engines.bundle.manifest import Precision, Stage, Variant
 from taktd.engines.bundle.plan import ExecutionPlan

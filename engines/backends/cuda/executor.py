@@ -13,12 +13,9 @@ from typing import cast
 import numpy as np
 
 from taktd.engines.arrays import Array, Tensors
-from taktd.engines.backends.cuda.buffers import Slot, allocate, check_dtypes, pinned_like
-from taktd.engines.backends.cuda.capture import CudaGraph, GraphUse
-from taktd.engines.backends.cuda.device import Device
-from taktd.engines.backends.cuda.driver import CudaCallError
-from taktd.engines.backends.cuda.engine import Engine, FixedShape
-from taktd.engines.backends.cuda.program import Program
+from taktd.engines.backends.cuda.device import Device, FixedShape, Slot, allocate, pinned_like
+from taktd.engines.backends.cuda.driver import CudaCallError, CudaGraph, GraphUse
+from taktd.engines.backends.cuda.program import Engine, Program, check_dtypes
 from taktd.engines.backends.executor import Executor, LoadedStage, StageTensor
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.bundle.plan import ExecutionPlan

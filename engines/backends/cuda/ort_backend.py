@@ -14,11 +14,8 @@ import onnxruntime
 
 from taktd.engines.backends.cpu import LOG_FATAL_ONLY, shapes_of
 from taktd.engines.backends.cuda.backend import GpuBackend
-from taktd.engines.backends.cuda.capture import GraphUse, abandon_capture
-from taktd.engines.backends.cuda.device import Device
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
-from taktd.engines.backends.cuda.driver_device import DriverDevice
-from taktd.engines.backends.cuda.engine import FixedShape
+from taktd.engines.backends.cuda.device import Device, DriverDevice, FixedShape
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, GraphUse, abandon_capture
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.bundle.scratch import scratch_folder
 from taktd.engines.errors import BackendError, BuildError, BundleError
@@ -32,6 +29,8 @@ _MAX_GRAPHS = 256
 
 
 class CudaBackend(GpuBackend):
+    """The backend for ONNX Runtime's CUDA provider."""
+
     name = "cuda"
     captures_requests = False
 

@@ -1,22 +1,46 @@
-"""A whole request as one fixed series of work on a stream: an upload, every part of the plan, a download."""
+"""What a GPU's engine offers, and a whole request as one fixed series of work on a stream: upload, plan, download."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
-from taktd.engines.arrays import Tensors
-from taktd.engines.backends.cuda.buffers import Slot, allocate, check_dtypes, pinned_like
-from taktd.engines.backends.cuda.capture import CudaGraph
-from taktd.engines.backends.cuda.device import Device
-from taktd.engines.backends.cuda.engine import Engine, Launch
-from taktd.engines.backends.executor import LoadedStage
+from taktd.engines.arrays import Array, Tensors
+from taktd.engines.backends.cuda.device import Device, FixedShape, Slot, allocate, pinned_like
+from taktd.engines.backends.cuda.driver import CudaGraph
+from taktd.engines.backends.executor import LoadedStage, Signature
 from taktd.engines.bundle.manifest import Role, Stage
 from taktd.engines.bundle.plan import ExecutionPlan, Loop, MapViews
+from taktd.engines.errors import BundleError
 
 # TensorRT wants every tensor on such a boundary.
 _ALIGNMENT_BYTES = 256
+
+
+class Launch(Protocol):
+    """An engine at fixed shapes and addresses, which is all that a CUDA graph can replay."""
+
+    @property
+    def output_shapes(self) -> Mapping[str, FixedShape]: ...
+
+    def bind(self, addresses: Mapping[str, int]) -> None:
+        """Called once, with every input and output."""
+
+    def enqueue(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Engine(Signature, Protocol):
+    """One stage's graph, compiled and loaded on the GPU."""
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        """Of the inputs and the outputs."""
+
+    def launch_for(self, input_shapes: Mapping[str, FixedShape]) -> Launch: ...
 
 
 class Program:
@@ -152,3 +176,9 @@ class Program:
 
 def _aligned(size_bytes: int) -> int:
     return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+
+def check_dtypes(stage: Stage, engine: Engine, inputs: Mapping[str, Slot | Array]) -> None:
+    for name, tensor in inputs.items():
+        if tensor.dtype != engine.dtypes[name]:  # The GPU would take the bytes for whatever it expects.
+            raise BundleError(f"{stage.file} reads the tensor {name!r} as {engine.dtypes[name]}, not {tensor.dtype}")

@@ -24,6 +24,8 @@ def _translated() -> Iterator[None]:
 
 
 class PyCudaDevice(Device):
+    """A device that is driven through PyCUDA."""
+
     @_translated()
     def __init__(self, index: int = 0) -> None:
         pycuda.init()

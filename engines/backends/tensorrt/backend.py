@@ -9,13 +9,10 @@ from typing import Any
 import onnx_ir as ir
 
 from taktd.engines.backends.cuda.backend import GpuBackend
-from taktd.engines.backends.cuda.capture import GraphUse
-from taktd.engines.backends.cuda.device import Device
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
-from taktd.engines.backends.cuda.driver_device import DriverDevice
+from taktd.engines.backends.cuda.device import Device, DriverDevice
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, GraphUse
 from taktd.engines.backends.tensorrt.building import PlanStore
-from taktd.engines.backends.tensorrt.engine import TensorRtEngine
-from taktd.engines.backends.tensorrt.library import Library
+from taktd.engines.backends.tensorrt.engine import Library, TensorRtEngine
 from taktd.engines.bundle.manifest import Stage
 from taktd.engines.errors import BackendError
 from taktd.engines.progress import Progress
@@ -24,12 +21,12 @@ _log = logging.getLogger("taktd")
 
 
 class PlanRefusedError(CudaCallError):
-    """As opposed to a build that failed, which would fail again."""
+    """A plan that does not load, as opposed to a build that failed and would fail again."""
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """How much of a stage's attention became one kernel each. A plan that someone else built may say neither."""
+    """The count of a stage's attentions and of its fused kernels. A plan that someone else built may say neither."""
 
     softmax_nodes: int | None
     fused_attention_kernels: int | None

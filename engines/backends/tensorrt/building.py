@@ -2,6 +2,9 @@
 
 import logging
 import platform
+import signal
+import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,8 +15,7 @@ from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
 from taktd.engines.backends.cuda.executor import MAX_FRAME_PIXELS
 from taktd.engines.backends.cuda.memory import available_bytes
 from taktd.engines.backends.tensorrt import plan_cache
-from taktd.engines.backends.tensorrt.library import Library
-from taktd.engines.backends.tensorrt.monitor import monitored
+from taktd.engines.backends.tensorrt.engine import Library
 from taktd.engines.errors import BuildError, BundleError, CacheError
 from taktd.engines.progress import Activity, Progress
 
@@ -23,6 +25,7 @@ _log = logging.getLogger("taktd")
 _SHAPE_RANGES = {"frame_pixels": ((1, 3), (480 * 640, 3), (MAX_FRAME_PIXELS, 3))}
 # Part of each plan's key: change it with the builder's settings.
 _SETTINGS = "strongly typed, no TF32, detailed"
+_PROGRESS_PERIOD_S = 5.0
 
 
 class PlanStore(ABC):
@@ -132,3 +135,50 @@ class PlanStore(ABC):
             for name in varying:
                 profile.set_shape(name, *_SHAPE_RANGES[name])
             self._library.checked(config.add_optimization_profile(profile) >= 0, "take the range of frame sizes")
+
+
+@contextmanager
+def monitored(trt: Any, what: str, progress: Progress) -> Iterator[Any]:
+    """Yields a progress monitor. An exception would be lost inside the build, so it is kept until that has ended."""
+    interruptions: list[BaseException] = []
+    steps: dict[str, int] = {}
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        _shown_s = -_PROGRESS_PERIOD_S
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            steps[phase_name] = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            try:
+                if time.monotonic() - self._shown_s >= _PROGRESS_PERIOD_S:
+                    self._shown_s = time.monotonic()
+                    progress(
+                        f"Building {what}: {phase_name}, {step + 1} of {steps.get(phase_name, '?')}",
+                        Activity.BUILDING_ENGINE,
+                    )
+            except BaseException as error:
+                interruptions.append(error)
+            return not interruptions
+
+        def phase_finish(self, phase_name: str) -> None:
+            steps.pop(phase_name, None)
+
+    def handle(number: int, frame: Any) -> None:
+        """It runs in whichever callback comes next."""
+        try:
+            handlers[number](number, frame)
+        except BaseException as error:
+            interruptions.append(error)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {number: found for number in numbers if callable(found := signal.getsignal(number))}
+    for number in handlers:
+        signal.signal(number, handle)
+    try:
+        yield Monitor()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if interruptions:
+            raise interruptions[-1]

@@ -1,19 +1,65 @@
-"""A TensorRT engine, and its execution contexts."""
+"""TensorRT's Python module with its log, and one of its engines as a program needs it."""
 
+import functools
 import json
+import logging
 import re
+from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from taktd.engines.arrays import Shape
-from taktd.engines.backends.cuda.engine import FixedShape
-from taktd.engines.backends.tensorrt.library import Library
+from taktd.engines.backends.cuda.device import FixedShape
+from taktd.engines.backends.cuda.driver import CudaCallError
 from taktd.engines.errors import BundleError
 
+Result = TypeVar("Result")
+
+_log = logging.getLogger("taktd")
+_ERRORS_KEPT = 4
+# The parser says this of every int64 input and output. Each tensor is bound in the type that its engine reports.
+_NEEDLESS_WARNING = "has Int64 binding"
 FUSED_ATTENTION = re.compile(r"_gemm_mha_v\d")
 """In the name of a kernel that does both products and the softmax."""
+
+
+class Library:
+    """TensorRT or TensorRT-RTX, with its logger. Their APIs are alike, but neither takes the other's objects."""
+
+    def __init__(self, trt: Any, title: str) -> None:
+        self.trt, self.title = trt, title
+        self._errors = errors = deque[str](maxlen=_ERRORS_KEPT)
+
+        class Logger(trt.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, msg: str) -> None:
+                if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+                    errors.append(msg.strip())
+                elif severity == trt.ILogger.Severity.WARNING and _NEEDLESS_WARNING not in msg:
+                    _log.warning("%s: %s", title, msg.strip())
+
+        self.logger = Logger()
+
+    def __str__(self) -> str:
+        return f"{self.title} {self.trt.__version__}"
+
+    def take_errors(self) -> str:
+        errors = " ".join(self._errors)
+        self._errors.clear()
+        return errors
+
+    def checked(self, result: Result, doing: str) -> Result:
+        errors = self.take_errors()
+        if result is None or result is False:
+            raise CudaCallError(f"{self.title} could not {doing}: {errors or 'it gave no reason'}")
+        return result
+
+
+@functools.cache
+def library_of(trt: Any, title: str) -> Library:
+    """One for each module, since it keeps the first logger that it is given for the life of the process."""
+    return Library(trt, title)
 
 
 class TensorRtEngine:

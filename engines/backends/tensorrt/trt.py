@@ -16,8 +16,7 @@ from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, probe_gpu
 from taktd.engines.backends.tensorrt import plan_cache
 from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.backends.tensorrt.building import PlanStore
-from taktd.engines.backends.tensorrt.engine import TensorRtEngine
-from taktd.engines.backends.tensorrt.library import library_of
+from taktd.engines.backends.tensorrt.engine import TensorRtEngine, library_of
 from taktd.engines.bundle.manifest import PlanTarget, Variant
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BackendError, FormatError

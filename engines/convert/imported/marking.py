@@ -36,10 +36,11 @@ def _mark_quantizable(graph: Graph) -> Graph:
     IdentityEliminationPass()(graph.model)
     infer_types(graph)
     for node in list(graph.ir):
-        if node.op_type not in ("Conv", "Gemm", "MatMul") or not all(map(is_constant, filter(None, node.inputs[1:]))):
+        if node.op_type not in ("Conv", "Gemm", "MatMul") or not is_constant(node.inputs[1]):
             continue
         weight = constant_array(node.inputs[1])
-        if node.op_type == "Conv" and weight.ndim == 4 and weight.shape[1] >= _MIN_INPUTS:
+        has_fixed_bias = all(map(is_constant, filter(None, node.inputs[2:])))
+        if node.op_type == "Conv" and has_fixed_bias and weight.ndim == 4 and weight.shape[1] >= _MIN_INPUTS:
             node.metadata_props[QUANTIZABLE] = "1"
         elif node.op_type != "Conv" and weight.ndim == 2 and not node.attributes.get_int("transA", 0):
             _respell_product(graph, node)
@@ -60,8 +61,9 @@ def _respell_product(graph: Graph, node: ir.Node) -> None:
     y = layers.affine(
         graph, graph.reshape(x, 1, -1, rows.shape[1]), rows * np.float32(node.attributes.get_float("alpha", 1.0))
     )
+    beta = np.array(node.attributes.get_float("beta", 1.0), np.float32)
     if bias is not None:
-        y = graph.op("Add", y, constant_array(bias) * np.float32(node.attributes.get_float("beta", 1.0)))
+        y = graph.op("Add", y, constant_array(bias) * beta if is_constant(bias) else graph.op("Mul", bias, beta))
     graph.replace(result, graph.reshape(y, *result.shape.numpy()))
 
 

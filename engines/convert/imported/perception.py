@@ -1,44 +1,143 @@
-"""From a user's manifest and ONNX files to the stages of a segmenter or a world model."""
+"""A user's own segmenter or world model: its manifest, format version 1, and its ONNX files as stages."""
 
 import hashlib
 from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import Field
 
 from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import Precision, Role
-from taktd.engines.bundle.schema import Spec
+from taktd.engines.bundle.schema import Section, Spec
 from taktd.engines.bundle.scratch import scratch_folder
-from taktd.engines.convert.imported import perception_manifest as tables
-from taktd.engines.convert.imported.manifest import beside
+from taktd.engines.convert.imported.manifest import Numbers, Positive, PositiveInt, Positives, beside
 from taktd.engines.convert.imported.splice import Splice, declared
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.blocks.inputs import normalized_frame, normalized_vector
 from taktd.engines.families.recipe import Recipe, StageRecipe
 from taktd.engines.graph.builder import Graph, Value, ints
+from taktd.engines.kinds.inputs import ActionSpace, Resize
 from taktd.engines.kinds.segmentation.spec import SegmentationSpec
 from taktd.engines.kinds.world.kind import FIGURES
 from taktd.engines.kinds.world.spec import WorldSpec
 
+MAX_LABELS = 1024
 _FINEST_FIRST: tuple[Precision, ...] = ("fp32", "fp16", "int8", "fp8", "int4", "nvfp4")
 _BATCH_IF_OPEN = 8
 _KEEP_MEANING = ("Cast", "Identity", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze")
 _PLAIN = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
+
+
+class ScaledTable(Section):
+    """A tensor for which model value = (robot value − mean) / std. A colour's robot value is from 0 to 1."""
+
+    mean: Numbers
+    std: Positives
+
+
+class ColoursTable(ScaledTable):
+    """An image's normalisation and order of colours."""
+
+    channels: Literal["rgb", "bgr"] = "rgb"
+
+
+class PixelsTable(ColoursTable):
+    """An input image, and how a frame gets to its size."""
+
+    resize: Resize
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    """Height and width, where the file leaves them open."""
+
+
+class SegmenterManifest(PixelsTable):
+    """A segmenter's whole manifest."""
+
+    format_version: Literal[1]
+    kind: Literal["segmentation"]
+    file: str
+    labels: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field(min_length=2, max_length=MAX_LABELS)
+    output: str | None = None
+    probabilities: Annotated[bool, Field(strict=True)] | None = None
+
+
+class CameraTable(PixelsTable):
+    """An encoder's input that holds a camera's frame."""
+
+    kind: Literal["image"]
+    name: str
+
+
+class VectorTable(ScaledTable):
+    """An encoder's input that holds numbers, such as joints."""
+
+    kind: Literal["vector"]
+    name: str
+    joints: list[str] | None = None
+
+
+class EncoderTable(Section):
+    """The file that turns an observation into a latent."""
+
+    file: str
+    inputs: dict[str, Annotated[CameraTable | VectorTable, Field(discriminator="kind")]]
+    output: str | None = None
+
+
+class DynamicsTable(ScaledTable):
+    """The file that predicts the next latent. The mean and the std are the action's."""
+
+    file: str
+    latent: str
+    action: str
+    next_latent: str | None = None
+    reward: str | None = None
+    value: str | None = None
+    joints: list[str] | None = None
+    fps: Positive | None = None
+    space: ActionSpace | None = None
+
+
+class DecoderTable(ColoursTable):
+    """The file that turns a latent into a frame."""
+
+    file: str
+    output: str | None = None
+
+
+class SurpriseTable(Section):
+    """The test of whether a prediction has failed."""
+
+    steps: Annotated[int, Field(strict=True, ge=1, le=256)]
+    threshold: Positive
+
+
+class WorldManifest(Section):
+    """A world model's whole manifest."""
+
+    format_version: Literal[1]
+    kind: Literal["world"]
+    encoder: EncoderTable
+    dynamics: DynamicsTable | None = None
+    decoder: DecoderTable | None = None
+    surprise: SurpriseTable | None = None
+
+
 _Fields = dict[str, object]
 
 
 def read_segmenter(document: dict[str, object], path: Path) -> Recipe:
     with scratch_folder() as scratch:
         reader = _Reader(path, scratch)
-        return reader.recipe(reader.segmenter(parse(tables.SegmenterManifest, document, path, CheckpointError)))
+        return reader.recipe(reader.segmenter(parse(SegmenterManifest, document, path, CheckpointError)))
 
 
 def read_world_model(document: dict[str, object], path: Path) -> Recipe:
     with scratch_folder() as scratch:
         reader = _Reader(path, scratch)
-        return reader.recipe(reader.world(parse(tables.WorldManifest, document, path, CheckpointError)))
+        return reader.recipe(reader.world(parse(WorldManifest, document, path, CheckpointError)))
 
 
 class _Reader:
@@ -51,7 +150,7 @@ class _Reader:
         precisions = (splice.file.precision or "fp32" for splice in self._splices.values())
         return Recipe("imported", spec, stages, None, precision=max(precisions, key=_FINEST_FIRST.index))
 
-    def segmenter(self, given: tables.SegmenterManifest) -> SegmentationSpec:
+    def segmenter(self, given: SegmenterManifest) -> SegmentationSpec:
         splice, count = self._open("image", given.file), len(given.labels)
         name, output = self._only_input(splice), splice.output_named(given.output, "output")
         if len(set(given.labels)) < count:
@@ -77,21 +176,21 @@ class _Reader:
             SegmentationSpec, {"frame": picture, "labels": given.labels, "prompting": None}, self._path, CheckpointError
         )
 
-    def world(self, given: tables.WorldManifest) -> WorldSpec:
+    def world(self, given: WorldManifest) -> WorldSpec:
         fields, latent = self._encoder(given.encoder)
         fields["dynamics"] = given.dynamics and self._dynamics(given.dynamics, latent)
         fields["decoded_size"] = given.decoder and self._decoder(given.decoder, latent)
         fields["surprise"] = given.surprise and given.surprise.model_dump()
         return parse(WorldSpec, fields, self._path, CheckpointError)
 
-    def _encoder(self, given: tables.EncoderTable) -> tuple[_Fields, tuple[int, ...]]:
+    def _encoder(self, given: EncoderTable) -> tuple[_Fields, tuple[int, ...]]:
         splice = self._open("encoder", given.file)
         splice.expect_inputs(list(given.inputs))
         if taken := [item.name for item in given.inputs.values() if item.name in ("actions", *FIGURES)]:
             raise self._problem(f"an input cannot be called {listing(taken)}, which cases use for something else")
         output = splice.output_named(given.output, "encoder.output")
-        images = {name: item for name, item in given.inputs.items() if isinstance(item, tables.CameraTable)}
-        vectors = {name: item for name, item in given.inputs.items() if isinstance(item, tables.VectorTable)}
+        images = {name: item for name, item in given.inputs.items() if isinstance(item, CameraTable)}
+        vectors = {name: item for name, item in given.inputs.items() if isinstance(item, VectorTable)}
         cameras = [self._fix_image(splice, name, item) | {"name": item.name} for name, item in images.items()]
         sizes = {name: self._fix_vector(splice, name, 1) for name in vectors}
         splice.try_out(self._scratch)
@@ -106,7 +205,7 @@ class _Reader:
         described = [self._vector(item.name, sizes[name], item, item.joints) for name, item in vectors.items()]
         return {"cameras": cameras, "vectors": described, "latent": {"shape": shape[1:], "space": space}}, shape[1:]
 
-    def _dynamics(self, given: tables.DynamicsTable, latent: tuple[int, ...]) -> _Fields:
+    def _dynamics(self, given: DynamicsTable, latent: tuple[int, ...]) -> _Fields:
         splice = self._open("dynamics", given.file)
         splice.expect_inputs([given.latent, given.action])
         batch = next(iter(splice.file.inputs[given.latent]), None) or _BATCH_IF_OPEN
@@ -128,7 +227,7 @@ class _Reader:
         action = self._vector("action", size, given, given.joints)
         return {"action": action, "fps": given.fps, "space": given.space, "batch": batch, "gives": list(gives)}
 
-    def _decoder(self, given: tables.DecoderTable, latent: tuple[int, ...]) -> _Fields:
+    def _decoder(self, given: DecoderTable, latent: tuple[int, ...]) -> _Fields:
         splice = self._open("decoder", given.file)
         name, output = self._only_input(splice), splice.output_named(given.output, "decoder.output")
         splice.fix(name, [1, *latent])
@@ -154,7 +253,7 @@ class _Reader:
             raise self._problem(f"expected one input, but {splice.name} has {listing(splice.file.inputs)}")
         return next(iter(splice.file.inputs))
 
-    def _fix_image(self, splice: Splice, name: str, given: tables.PixelsTable) -> _Fields:
+    def _fix_image(self, splice: Splice, name: str, given: PixelsTable) -> _Fields:
         shape = splice.file.inputs[name]
         if len(shape) != 4 or 3 not in (shape[1], shape[3]):
             raise self._problem(
@@ -166,7 +265,7 @@ class _Reader:
         splice.fix(name, [1, 3, height, width] if shape[1] == 3 else [1, height, width, 3])
         return {"size": {"height": height, "width": width}, "resize": given.resize}
 
-    def _feed_image(self, splice: Splice, name: str, source: str, given: tables.PixelsTable) -> None:
+    def _feed_image(self, splice: Splice, name: str, source: str, given: PixelsTable) -> None:
         graph, shape = splice.graph, splice.shape_of(name)
         height, width = shape[2:] if shape[1] == 3 else shape[1:3]
         mean, std = (values if given.channels == "rgb" else values[::-1] for values in self._levels(given))
@@ -180,21 +279,21 @@ class _Reader:
         splice.fix(name, [batch, shape[1]])
         return shape[1]
 
-    def _feed_vector(self, splice: Splice, name: str, source: str, given: tables.ScaledTable, shape: list[int]) -> None:
+    def _feed_vector(self, splice: Splice, name: str, source: str, given: ScaledTable, shape: list[int]) -> None:
         splice.feed(name, normalized_vector(splice.graph, source, shape, *self._each(given, shape[1])))
 
-    def _vector(self, name: str, size: int, given: tables.ScaledTable, joints: list[str] | None) -> _Fields:
+    def _vector(self, name: str, size: int, given: ScaledTable, joints: list[str] | None) -> _Fields:
         mean, std = self._each(given, size)
         return {"name": name, "size": size, "joints": joints, "statistics": {"mean": mean, "std": std}}
 
-    def _levels(self, given: tables.ColoursTable) -> tuple[Array, Array]:
+    def _levels(self, given: ColoursTable) -> tuple[Array, Array]:
         """The mean and the std in levels of 255, in the model's order of colours."""
         mean, std = self._each(given, 3)
         if max(*mean, *std) > 1:
             raise self._problem("an image's mean and std are for levels from 0 to 1; divide yours by 255")
         return 255 * np.array(mean), 255 * np.array(std)
 
-    def _each(self, given: tables.ScaledTable, size: int) -> tuple[list[float], list[float]]:
+    def _each(self, given: ScaledTable, size: int) -> tuple[list[float], list[float]]:
         mean, std = (values * size if len(values) == 1 else values for values in (given.mean, given.std))
         if len(mean) != size or len(std) != size:
             raise self._problem(
@@ -206,7 +305,7 @@ class _Reader:
         return CheckpointError(f"{self._path}: {text}")
 
 
-def _weights_digest(graph: Graph, given: tables.EncoderTable, output: int) -> str:
+def _weights_digest(graph: Graph, given: EncoderTable, output: int) -> str:
     """Of all that decides what a latent means, and not of the file's or the tensors' names."""
     tensors = [value.const_value for value in graph.ir.initializers.values()]
     tensors += [

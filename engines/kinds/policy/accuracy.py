@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from taktd.engines.arrays import Array, Tensors
-from taktd.engines.bundle.manifest import Change, Limits, Precision, SensitivityBaselines
+from taktd.engines.bundle.manifest import Change, ErrorLimits, Precision, SensitivityBaselines
 from taktd.engines.errors import CaseError
 from taktd.engines.kinds.cases import (
     DRIFT_LIMITS,
@@ -35,7 +35,7 @@ _ACTION_LIMITS: dict[Precision, tuple[float, float]] = {
     "int4": (1.0, 0.16),
     "nvfp4": (1.0, 0.16),
 }
-DEFAULT_LIMITS: dict[Precision, Limits] = {
+DEFAULT_LIMITS: dict[Precision, ErrorLimits] = {
     precision: {"action_max_sigma": largest, "action_rms_sigma": usual, "latent_drift": DRIFT_LIMITS[precision]}
     for precision, (largest, usual) in _ACTION_LIMITS.items()
 }
@@ -109,7 +109,7 @@ class ActionScorer(Scorer):
         moved = f"{figures['latent_drift']:.3g}" if "latent_drift" in figures else "n/a"
         return "largest {action_max_sigma:.3g} σ, RMS {action_rms_sigma:.3g} σ; latent drift ".format(**figures) + moved
 
-    def _advice(self, figures: Figures, limits: Limits) -> str:
+    def _advice(self, figures: Figures, limits: ErrorLimits) -> str:
         worst = max(self._details()["joints"], key=lambda joint: joint.max_sigma)
         return f"The worst is {worst.name!r}, off by {worst.max_error:.3g} robot units."
 

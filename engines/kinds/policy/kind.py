@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt
 
 from taktd.engines.arrays import Array, Floats, Tensors
 from taktd.engines.backends.executor import Executor
-from taktd.engines.bundle.manifest import Limits, Precision, SensitivityBaselines
+from taktd.engines.bundle.manifest import ErrorLimits, Precision, SensitivityBaselines
 from taktd.engines.bundle.plan import ExecutionPlan
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, listing
@@ -21,12 +21,11 @@ from taktd.engines.kinds.images import COMMON_CAMERA, tabletop
 from taktd.engines.kinds.inputs import RawObservation, names_sent
 from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS, ActionScorer, measure_baselines
 from taktd.engines.kinds.policy.instruction import InstructionEncoder
-from taktd.engines.kinds.policy.joints import normalize_state
+from taktd.engines.kinds.policy.joints import normalize_state, still_joint_warnings
 from taktd.engines.kinds.policy.model import Policy
 from taktd.engines.kinds.policy.observation import check_observation
 from taktd.engines.kinds.policy.solver import Prefix, checked_noise, draw_noise, plan_for
 from taktd.engines.kinds.policy.spec import PolicySpec, State
-from taktd.engines.kinds.policy.training_range import still_joint_warnings
 from taktd.engines.kinds.world.model import WorldModel
 from taktd.engines.kinds.world.spec import WorldSpec
 from taktd.engines.progress import Progress
@@ -200,7 +199,7 @@ class PolicyKind(Kind[PolicySpec]):
     def answer_keys(self) -> Sequence[str]:
         return ("action", "value_cache")
 
-    def default_limits(self, precision: Precision) -> Limits:
+    def default_limits(self, precision: Precision) -> ErrorLimits:
         return dict(DEFAULT_LIMITS[precision])
 
     def scorer(self) -> Scorer:

@@ -13,17 +13,18 @@ from taktd.engines.kinds.cases import Case
 from taktd.engines.kinds.inputs import RawObservation
 from taktd.engines.kinds.policy import joints
 from taktd.engines.kinds.policy.instruction import InstructionEncoder
-from taktd.engines.kinds.policy.observation import View, check_observation
-from taktd.engines.kinds.policy.solver import Guidance, Prefix, checked_noise, draw_noise
-from taktd.engines.kinds.policy.spec import PolicySpec
-from taktd.engines.kinds.policy.tensors import (
+from taktd.engines.kinds.policy.joints import OutlyingJoint, TrainingRange
+from taktd.engines.kinds.policy.observation import (
+    View,
     camera_shapes,
     camera_tensors,
+    check_observation,
     real_latents,
     shared_shapes,
     shared_tensors,
 )
-from taktd.engines.kinds.policy.training_range import Outlier, TrainingRange
+from taktd.engines.kinds.policy.solver import Guidance, Prefix, checked_noise, draw_noise
+from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.kinds.world.model import WorldModel
 from taktd.engines.stepping import Step, Steps, finish
 
@@ -37,7 +38,7 @@ class Prediction:
     latents: Floats | None
     """What the solver read, for verification."""
     warnings: list[str]
-    outliers: list[Outlier]
+    outliers: list[OutlyingJoint]
 
 
 class Policy(Model):

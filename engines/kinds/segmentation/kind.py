@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from taktd.engines.arrays import Array, Tensors
 from taktd.engines.backends.executor import Executor
-from taktd.engines.bundle.manifest import Limits, Precision
+from taktd.engines.bundle.manifest import ErrorLimits, Precision
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import BundleError, listing
 from taktd.engines.kinds.base import FrameField, Kind, Model, Reply, Task
@@ -23,7 +23,7 @@ from taktd.engines.kinds.segmentation.model import (
     SemanticSegmenter,
     checked_frame,
 )
-from taktd.engines.kinds.segmentation.prompts import MAX_PROMPTS, Prompt, read_prompts
+from taktd.engines.kinds.segmentation.prompts import MAX_PROMPTS, ObjectPrompt, read_prompts
 from taktd.engines.kinds.segmentation.spec import SegmentationSpec
 from taktd.engines.stepping import Steps
 
@@ -38,7 +38,7 @@ _LEAST_WEIGHT = 0.01
 class Segment(Task[Segmenter]):
     """A request for the masks in a frame."""
 
-    prompts: Annotated[Sequence[Prompt], PlainValidator(read_prompts)] = ()
+    prompts: Annotated[Sequence[ObjectPrompt], PlainValidator(read_prompts)] = ()
     candidates: bool | None = None
     frame: FrameField
 
@@ -97,7 +97,7 @@ class SegmentationKind(Kind[SegmentationSpec]):
     def answer_keys(self) -> Sequence[str]:
         return _ANSWERS if self.spec.prompting else ["masks"]
 
-    def default_limits(self, precision: Precision) -> Limits:
+    def default_limits(self, precision: Precision) -> ErrorLimits:
         prompted = {"score_error": _MASK_ERRORS[precision], "latent_drift": DRIFT_LIMITS[precision]}
         return {"mask_error": _MASK_ERRORS[precision]} | (prompted if self.spec.prompting else {})
 

@@ -14,7 +14,7 @@ from taktd.engines.kinds.base import Model
 from taktd.engines.kinds.cases import Case
 from taktd.engines.kinds.images import bands, bilinear, bilinear_at, fitted
 from taktd.engines.kinds.inputs import as_frame
-from taktd.engines.kinds.segmentation.prompts import Prompt, check_prompts, prompts_of_case
+from taktd.engines.kinds.segmentation.prompts import ObjectPrompt, check_prompts, prompts_of_case
 from taktd.engines.kinds.segmentation.spec import SegmentationSpec
 from taktd.engines.stepping import Step, Steps
 
@@ -48,7 +48,7 @@ class Segmenter(Model):
 
     @abstractmethod
     def segmenting(
-        self, frame: Frame, prompts: Sequence[Prompt], candidates: bool, pack: Callable[[Array], PackedMask]
+        self, frame: Frame, prompts: Sequence[ObjectPrompt], candidates: bool, pack: Callable[[Array], PackedMask]
     ) -> Steps[list[FoundMask[PackedMask]]]:
         """Each boolean mask goes through `pack` at once, so that many large ones are never held together."""
 
@@ -66,7 +66,7 @@ class SemanticSegmenter(Segmenter):
         self._labels = spec.labels
 
     def segmenting(
-        self, frame: Frame, prompts: Sequence[Prompt], candidates: bool, pack: Callable[[Array], PackedMask]
+        self, frame: Frame, prompts: Sequence[ObjectPrompt], candidates: bool, pack: Callable[[Array], PackedMask]
     ) -> Steps[list[FoundMask[PackedMask]]]:
         """A mask for each label that some pixel has. Its score is the label's mean probability in a sample of them."""
         if prompts or candidates:
@@ -115,7 +115,7 @@ class PromptableSegmenter(Segmenter):
         return False  # It keeps the last frame's features.
 
     def segmenting(
-        self, frame: Frame, prompts: Sequence[Prompt], candidates: bool, pack: Callable[[Array], PackedMask]
+        self, frame: Frame, prompts: Sequence[ObjectPrompt], candidates: bool, pack: Callable[[Array], PackedMask]
     ) -> Steps[list[FoundMask[PackedMask]]]:
         """For each prompt the best mask, or all candidates with the best first. A score is a predicted IoU."""
         features = yield from self._features(frame, prompts)
@@ -145,14 +145,14 @@ class PromptableSegmenter(Segmenter):
             "latents": latents,
         }
 
-    def _features(self, frame: Frame, prompts: Sequence[Prompt]) -> Steps[StageTensors]:
+    def _features(self, frame: Frame, prompts: Sequence[ObjectPrompt]) -> Steps[StageTensors]:
         check_prompts(prompts, frame.shape[0], frame.shape[1], self._prompting.max_points)
         if self._last is None or not np.array_equal(self._last[0], frame):
             self._last = None  # On a GPU the stages are about to write over it, and may be dropped halfway.
             self._last = frame.copy(), (yield from self._looking(frame))
         return self._last[1]
 
-    def _decoding(self, features: StageTensors, prompt: Prompt, frame: Frame) -> Steps[tuple[Floats, Floats]]:
+    def _decoding(self, features: StageTensors, prompt: ObjectPrompt, frame: Frame) -> Steps[tuple[Floats, Floats]]:
         corners = [(prompt.box[:2], TOP_LEFT), (prompt.box[2:], BOTTOM_RIGHT)] if prompt.box else []
         used = [*((point, OBJECT) for point in prompt.points), *((point, BACKGROUND) for point in prompt.background)]
         used += [*corners, ((0, 0), END)]
@@ -164,7 +164,7 @@ class PromptableSegmenter(Segmenter):
         outputs = yield from self._call("prompt", given)
         return self._finite("logits", outputs["logits"]), self._finite("scores", outputs["scores"])
 
-    def _is_clear(self, prompt: Prompt, logits: Floats) -> bool:
+    def _is_clear(self, prompt: ObjectPrompt, logits: Floats) -> bool:
         """One point could mean a part or the whole, and SAM was trained to offer candidates for it."""
         if prompt.box is None and len(prompt.points) + len(prompt.background) == 1:
             return False

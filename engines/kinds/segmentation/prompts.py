@@ -18,7 +18,7 @@ Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ObjectPrompt:
     """The points and the box that pick out one object."""
 
     points: Sequence[Point] = ()
@@ -41,16 +41,17 @@ class _Entries(BaseModel, strict=True):
     prompts: Annotated[list[_Entry], Field(max_length=MAX_PROMPTS)] | None
 
 
-def read_prompts(entries: object) -> list[Prompt]:
+def read_prompts(entries: object) -> list[ObjectPrompt]:
     """The prompts in a message. The model checks them against the frame."""
     where = "expected points as (x, y) and a box as (left, top, right, bottom)"
     fields: list[Any] = parse(_Entries, {"prompts": entries}, where, PromptError).prompts or []
     return [
-        Prompt(each.points or (), each.background or (), each.box and tuple(each.box), each.label) for each in fields
+        ObjectPrompt(each.points or (), each.background or (), each.box and tuple(each.box), each.label)
+        for each in fields
     ]
 
 
-def check_prompts(prompts: Sequence[Prompt], height: int, width: int, max_points: int) -> None:
+def check_prompts(prompts: Sequence[ObjectPrompt], height: int, width: int, max_points: int) -> None:
     if not 1 <= len(prompts) <= MAX_PROMPTS:
         raise PromptError(f"this model needs 1 to {MAX_PROMPTS} prompts, each with points or a box; got {len(prompts)}")
     for index, prompt in enumerate(prompts):
@@ -58,7 +59,7 @@ def check_prompts(prompts: Sequence[Prompt], height: int, width: int, max_points
             raise PromptError(f"prompt {index}: {problem}")
 
 
-def prompts_of_case(inputs: RawObservation) -> list[Prompt]:
+def prompts_of_case(inputs: RawObservation) -> list[ObjectPrompt]:
     """One prompt for each row of `points` (x, y), and one for each row of `boxes`."""
     points, boxes = (
         np.asarray(inputs.get("points", np.empty((0, 2)))),
@@ -67,10 +68,13 @@ def prompts_of_case(inputs: RawObservation) -> list[Prompt]:
     for name, rows, width in (("points", points, 2), ("boxes", boxes, 4)):
         if rows.shape[1:] != (width,) or rows.dtype.kind not in "fiu":
             raise PromptError(f"{name!r}: expected numbers of shape (n, {width}), got {rows.dtype} {rows.shape}")
-    return [*(Prompt([tuple(row)]) for row in points.tolist()), *(Prompt(box=tuple(row)) for row in boxes.tolist())]
+    return [
+        *(ObjectPrompt([tuple(row)]) for row in points.tolist()),
+        *(ObjectPrompt(box=tuple(row)) for row in boxes.tolist()),
+    ]
 
 
-def _problems(prompt: Prompt, height: int, width: int, max_points: int) -> Iterator[str]:
+def _problems(prompt: ObjectPrompt, height: int, width: int, max_points: int) -> Iterator[str]:
     points = [*prompt.points, *prompt.background]
     if not prompt.points and prompt.box is None:
         yield "expected a box, or a point on the object"

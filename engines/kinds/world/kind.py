@@ -10,7 +10,7 @@ from pydantic import model_validator
 from taktd.engines.arrays import Floats, Tensors
 from taktd.engines.backends.base import Backend
 from taktd.engines.backends.executor import Executor
-from taktd.engines.bundle.manifest import Limits, Precision
+from taktd.engines.bundle.manifest import ErrorLimits, Precision
 from taktd.engines.bundle.plan import ExecutionPlan
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import CaseError, LatentError, listing
@@ -161,7 +161,7 @@ class WorldKind(Kind[WorldSpec]):
         predicted = ["future", *(f"{name}s" for name in self.spec.dynamics.gives)] if self.spec.dynamics else []
         return ["latents", *predicted, *(["pixels"] if self.spec.decoded_size else [])]
 
-    def default_limits(self, precision: Precision) -> Limits:
+    def default_limits(self, precision: Precision) -> ErrorLimits:
         return {FIGURES[key]: DRIFT_LIMITS[precision] for key in self.answer_keys}
 
     def scorer(self) -> Scorer:
@@ -189,7 +189,7 @@ class _LatentScorer(Scorer):
     def score(self, case: Case, found: Tensors) -> Figures:
         return {FIGURES[key]: _figure(case, key, found) for key in found if key in case.answers}
 
-    def _advice(self, figures: Figures, limits: Limits) -> str:
+    def _advice(self, figures: Figures, limits: ErrorLimits) -> str:
         are_frames_right = "frame_error" in figures and figures["frame_error"] <= limits["frame_error"]
         return "Its frames are right, but a policy reads the latents: see docs/world-models.md." * are_frames_right
 

@@ -1,7 +1,7 @@
 """A recording's JSON messages. Foxglove's schemas allow no null and no list of lists, so these have neither."""
 
 import base64
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -14,7 +14,11 @@ SUFFIX = ".mcap"
 
 
 class Part(BaseModel):
+    """A message, or a part of one."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    schema_name: ClassVar[str]
+    """Of a whole message: what a recording calls it."""
 
 
 class Packed(Part):
@@ -47,28 +51,38 @@ class Input(Part):
 
 
 class Row(Part):
+    """One tick of a chunk."""
+
     joints: list[float]
 
 
-class Stage(Part):
+class StageTime(Part):
+    """The time that one stage took."""
+
     name: str
     ms: float
 
 
-class Timing(Part):
+class RecordedTiming(Part):
+    """The daemon's times for one request."""
+
     daemon_ms: float
     queue_ms: float
     decode_ms: float
     engine_ms: float
-    stages: list[Stage]
+    stages: list[StageTime]
 
 
 class Failure(Part):
+    """The error with which a request ended."""
+
     code: str
     message: str
 
 
 class Robot(Part):
+    """The status that the robot sent."""
+
     name: str
     hz: float | None = None
     margin_ms: float | None = None
@@ -77,7 +91,10 @@ class Robot(Part):
     episode: int | None = None
 
 
-class Request(Part):
+class RecordedRequest(Part):
+    """One request to a policy, with its outcome."""
+
+    schema_name = "taktd.Request"
     model: str
     fingerprint: str
     backend: str
@@ -98,16 +115,21 @@ class Request(Part):
     prefix: list[Row] | None = None
     delay_rows: int | None = None
     actions: list[Row] | None = None
-    timing: Timing | None = None
+    timing: RecordedTiming | None = None
     error: Failure | None = None
 
 
 class Domain(Part):
+    """One power sensor's reading."""
+
     name: str
     watts: float
 
 
 class Power(Part):
+    """The machine's power at one moment."""
+
+    schema_name = "taktd.Power"
     total_w: float | None = None
     boundary: str | None = None
     origin: str | None = None

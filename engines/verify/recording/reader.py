@@ -26,11 +26,10 @@ from taktd.engines.verify.recording.container import (
     spans,
     summary_of,
 )
-from taktd.engines.verify.recording.messages import FORMAT_VERSION, METADATA_NAME, SUFFIX, Request, matrix_of
+from taktd.engines.verify.recording.messages import FORMAT_VERSION, METADATA_NAME, SUFFIX, RecordedRequest, matrix_of
 
 _log = logging.getLogger("taktd")
 
-REQUEST_SCHEMA = "taktd.Request"
 _Span = tuple[int, int]
 OnMadeUp = Callable[[int], object]
 """It is told how many made-up requests were left out, if any were."""
@@ -45,7 +44,9 @@ class _Place:
 
 @dataclass(frozen=True)
 class Replayable:
-    request: Request
+    """A recorded request with its images and arrays read."""
+
+    request: RecordedRequest
     observation: dict[str, Array | str]
     noise: Array | None
     prefix: Prefix | None
@@ -74,7 +75,7 @@ class Recorded:
             with self.path.open("rb") as file:
                 places = (self.place, *self.images.values())
                 records = {span: records_at(file, span) for span in {place.span for place in places}}
-            request = Request.model_validate_json(_data(records, self.place))
+            request = RecordedRequest.model_validate_json(_data(records, self.place))
             observation: dict[str, Array | str] = {}
             for entry in request.observation:
                 if entry.topic is not None:
@@ -159,11 +160,11 @@ def _requests_in(path: Path, on_damage: Callable[[str], object]) -> Iterator[Rec
             channels[record.id] = record
         elif isinstance(record, Message) and (channel := channels.get(record.channel_id)):
             place = _Place(span, index, schemas.get(channel.schema_id, ""))
-            if place.schema != REQUEST_SCHEMA:
+            if place.schema != RecordedRequest.schema_name:
                 images[channel.topic, record.sequence] = place
                 continue
             try:
-                request = Request.model_validate_json(record.data)
+                request = RecordedRequest.model_validate_json(record.data)
                 own = {each.topic: images[each.topic, record.sequence] for each in request.observation if each.topic}
             except (ValueError, KeyError):
                 on_damage(f"{path}: skipped request {record.sequence}, which is not whole")

@@ -26,7 +26,7 @@ from taktd.engines.builtin import SIM_CALIBRATION, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.errors import ActionsError, BundleError, CheckpointError, LatentError, PromptError, TooLargeError
 from taktd.engines.kinds.images import bilinear, bilinear_at
 from taktd.engines.kinds.registry import kind_for, open_bundle
-from taktd.engines.kinds.segmentation.prompts import Prompt
+from taktd.engines.kinds.segmentation.prompts import ObjectPrompt
 from taktd.engines.verify.cases import read_case
 from taktd.engines.verify.loaded import load_bundle
 
@@ -85,7 +85,7 @@ def test_one_plane_stands_for_the_second_of_two_labels_and_absent_labels_get_no_
     assert masks["red"].score == pytest.approx(1 / (1 + np.exp(-0.5)))
     assert list(labelled(tmp_path, FLAG[4:, 4:], **options)) == ["other"]
     with pytest.raises(PromptError, match="takes no prompts"):
-        masks_of(engine(tmp_path / "b"), FLAG, [Prompt([(1, 1)])])
+        masks_of(engine(tmp_path / "b"), FLAG, [ObjectPrompt([(1, 1)])])
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from support import read_policy_case
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.families.checkpoint.processors import Normalizer
+from taktd.engines.kinds.policy.joints import TrainingRange
 from taktd.engines.kinds.policy.spec import Joints, Scaling
-from taktd.engines.kinds.policy.training_range import TrainingRange
 from taktd.engines.kinds.registry import open_bundle
 
 MODES = ["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import edited_tensors, load, statistics_of
-from taktd.engines.convert import kernel_timing, lowering
+from taktd.engines.convert import lowering
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.graph.builder import Graph
@@ -96,14 +96,14 @@ def test_a_race_is_lost_by_the_graph_that_does_a_hundred_times_the_work(tmp_path
             x = graph.op("Softmax", graph.op("MatMul", x, x))
         graph.output("y", x, [64, 64])
         graph.save(tmp_path / f"{name}.onnx")
-    assert kernel_timing.is_clearly_slower(tmp_path / "heavy.onnx", tmp_path / "light.onnx", 2)
-    assert not kernel_timing.is_clearly_slower(tmp_path / "light.onnx", tmp_path / "heavy.onnx", 2)
+    assert lowering.is_clearly_slower(tmp_path / "heavy.onnx", tmp_path / "light.onnx", 2)
+    assert not lowering.is_clearly_slower(tmp_path / "light.onnx", tmp_path / "heavy.onnx", 2)
 
 
 def test_a_tiny_product_is_slower_in_integers():
     """One call does it in float, and rounding its input alone takes a dozen."""
     x = np.ones((1, 4), np.float32)
-    assert kernel_timing.is_slower_in_integers(np.ones((4, 4), np.float32), statistics_of(x), 1, 2)
+    assert lowering.is_slower_in_integers(np.ones((4, 4), np.float32), statistics_of(x), 1, 2)
 
 
 @pytest.mark.parametrize("slower", [False, True])

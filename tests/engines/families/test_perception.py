@@ -27,7 +27,7 @@ from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.errors import BackendError, CheckpointError, InputError, LatentError, PromptError, UnsupportedError
 from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.kinds.registry import open_bundle
-from taktd.engines.kinds.segmentation.prompts import Prompt
+from taktd.engines.kinds.segmentation.prompts import ObjectPrompt
 from taktd.engines.stepping import Stepper
 from taktd.engines.verify.run import verify_bundle
 
@@ -47,9 +47,9 @@ def backend(request):
 def prompts_of(case):
     points, boxes = ([tuple(row) for row in case[key].tolist()] for key in ("points", "boxes"))
     return [
-        *(Prompt([point]) for point in points),
-        *(Prompt(box=box) for box in boxes),
-        Prompt(points[:1], points[1:], boxes[0]),
+        *(ObjectPrompt([point]) for point in points),
+        *(ObjectPrompt(box=box) for box in boxes),
+        ObjectPrompt(points[:1], points[1:], boxes[0]),
     ]
 
 
@@ -95,12 +95,15 @@ def test_sam_encodes_a_frame_once_and_never_answers_from_another(backend, model_
     ("prompts", "phrase"),
     [
         ([], "needs 1 to 64 prompts"),
-        ([Prompt([(1, 1)])] * 65, "got 65"),
-        ([Prompt([(1, 1)]), Prompt([(30, 80)])], r"prompt 1: \(30, 80\) is outside the frame, which is 90 wide and 60"),
-        ([Prompt([(float("nan"), 1)])], "outside the frame"),
-        ([Prompt(background=[(1, 1)])], "a point on the object"),
-        ([Prompt([(1, 1)] * 9, [(2, 2)] * 8)], "at most 16 points, got 17"),
-        ([Prompt(box=(50, 5, 10, 30))], "left, top, right, bottom"),
+        ([ObjectPrompt([(1, 1)])] * 65, "got 65"),
+        (
+            [ObjectPrompt([(1, 1)]), ObjectPrompt([(30, 80)])],
+            r"prompt 1: \(30, 80\) is outside the frame, which is 90 wide and 60",
+        ),
+        ([ObjectPrompt([(float("nan"), 1)])], "outside the frame"),
+        ([ObjectPrompt(background=[(1, 1)])], "a point on the object"),
+        ([ObjectPrompt([(1, 1)] * 9, [(2, 2)] * 8)], "at most 16 points, got 17"),
+        ([ObjectPrompt(box=(50, 5, 10, 30))], "left, top, right, bottom"),
     ],
 )
 def test_bad_prompts(model_bundle, prompts, phrase):
