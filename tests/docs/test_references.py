@@ -8,6 +8,8 @@ import typer
 
 from support import ROOT
 from support.manual import PAGES, blocks, lines_of
+from taktd import robots
+from taktd.robots import profiles
 from taktd.runtime.cli import app
 
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,3 +60,9 @@ def test_the_architecture_page_has_every_package():
     missing = [path for path in packages if path.parts[0] != "tests" and f"`{path}/`" not in text]
     assert len(packages) > 20
     assert missing == []
+
+
+def test_the_api_reference_has_every_public_name_and_method():
+    text = (ROOT / "docs/api.md").read_text()
+    members = [name for kind in (robots.Client, robots.Controller) for name in vars(kind) if not name.startswith("_")]
+    assert [name for name in (*robots.__all__, *profiles.__all__, *members) if not re.search(rf"`{name}\b", text)] == []

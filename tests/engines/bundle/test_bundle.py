@@ -178,3 +178,20 @@ def test_a_bundle_of_format_version_5_still_gives_its_answers_and_their_cost():
     report = model.self_test()
     assert (report.details["fewer_steps"].steps, report.details["fewer_steps"].trained_steps) == (5, 10)
     assert model.bundle.manifest.yardsticks.camera_noise.latent_drift > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "fingerprint"),
+    [
+        ("bundle_v1", "e77db7f0ca362b26"),
+        ("bundle_v2", "03b9ebf798a12f8c"),
+        ("bundle_v3/colours", "0b6e56357b7f7478"),
+        ("bundle_v3/head", "32907ab89a7bdd16"),
+        ("bundle_v3/world", "9a7bdd165837ba33"),
+        ("bundle_v4", "148454c0a54190ab"),
+        ("bundle_v5", "1ffe856f31bc72f9"),
+    ],
+)
+def test_a_stored_bundle_keeps_the_fingerprint_that_the_release_gave_it(name, fingerprint):
+    """Recordings hold it, and controllers take another one for another model."""
+    assert open_bundle(DATA / name).fingerprint == fingerprint
