@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from taktd.engines.backends.base import select_backend
+from taktd.engines.backends.base import BackendOptions, select_backend
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.kinds.registry import describe, open_bundle
 from taktd.engines.verify.loaded import load_bundle
@@ -89,7 +89,7 @@ def known_answers() -> tuple:
     bundles = [open_bundle(folder) for folder in SIM_POLICY.values()]
     values = made_up_observation(describe(bundles[0])["inputs"])
     noise = np.random.default_rng(0).standard_normal(bundles[0].manifest.spec.noise_shape, np.float32)
-    models = [load_bundle(bundle, select_backend(threads=1)) for bundle in bundles]
+    models = [load_bundle(bundle, select_backend("cpu", BackendOptions(threads=1))) for bundle in bundles]
     return values, noise, {loaded.bundle.fingerprint: loaded.model.predict(values, noise).actions for loaded in models}
 
 

@@ -16,7 +16,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-Model = TypeVar("Model", bound=BaseModel)
+SchemaT = TypeVar("SchemaT", bound=BaseModel)
 
 _MAX_JSON_BYTES = 64 * 2**20
 _MAX_TEXT_BYTES = 2**20
@@ -66,15 +66,15 @@ def read_text(path: Path, error: type[EngineError], kind: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse(model: type[Model], document: object, where: object, error: type[EngineError]) -> Model:
+def parse(model: type[SchemaT], document: object, where: object, error: type[EngineError]) -> SchemaT:
     """Check a document against its schema, naming each field that does not fit."""
     try:
         return model.model_validate(document)
     except ValidationError as cause:
         problems = []
         for problem in cause.errors()[:_MAX_PROBLEMS_SHOWN]:
-            field = ".".join(map(str, problem["loc"]))
-            reason = problem["msg"].removeprefix("Value error, ")
+            field = ".".join(f"{part!s:.120}" for part in problem["loc"])
+            reason = problem["msg"].removeprefix("Value error, ").partition(" or instance of ")[0]
             if problem["type"] == "extra_forbidden":
                 reason = "this taktd does not know the field, so it cannot honour it; upgrade taktd or remove it"
             elif isinstance(problem["input"], str | int | float):

@@ -1,8 +1,8 @@
 """Every failure of a request is a TaktdError. Its class says what to do; its `code` says what happened."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-ErrorCode = Literal[
+_RequestCode = Literal[
     "invalid_observation",
     "invalid_prompt",
     "invalid_latent",
@@ -10,10 +10,12 @@ ErrorCode = Literal[
     "unknown_model",
     "too_large",
     "invalid_argument",
-    "bad_message",
-    "unsupported_version",
-    "wrong_protocol",
-    "unauthorized",
+    "closed",
+    "incompatible_model",
+    "infeasible",
+]
+_ProtocolCode = Literal["bad_message", "unsupported_version", "wrong_protocol", "unauthorized"]
+_UnavailableCode = Literal[
     "not_ready",
     "busy",
     "expired",
@@ -23,15 +25,9 @@ ErrorCode = Literal[
     "unreachable",
     "timeout",
     "connection_lost",
-    "closed",
-    "incompatible_model",
-    "infeasible",
-    "inference_failed",
-    "device_error",
-    "out_of_memory",
-    "device_lost",
-    "internal",
 ]
+_ModelCode = Literal["inference_failed", "device_error", "out_of_memory", "device_lost", "internal"]
+ErrorCode = Literal[_RequestCode, _ProtocolCode, _UnavailableCode, _ModelCode]
 
 
 class TaktdError(Exception):
@@ -59,31 +55,10 @@ class ModelError(TaktdError):
 
 
 _CLASSES: dict[type[TaktdError], tuple[ErrorCode, ...]] = {
-    RequestError: (
-        "invalid_observation",
-        "invalid_prompt",
-        "invalid_latent",
-        "invalid_actions",
-        "unknown_model",
-        "too_large",
-        "invalid_argument",
-        "closed",
-        "incompatible_model",
-        "infeasible",
-    ),
-    ProtocolError: ("bad_message", "unsupported_version", "wrong_protocol", "unauthorized"),
-    UnavailableError: (
-        "not_ready",
-        "busy",
-        "expired",
-        "superseded",
-        "no_room",
-        "shutting_down",
-        "unreachable",
-        "timeout",
-        "connection_lost",
-    ),
-    ModelError: ("inference_failed", "device_error", "out_of_memory", "device_lost", "internal"),
+    RequestError: get_args(_RequestCode),
+    ProtocolError: get_args(_ProtocolCode),
+    UnavailableError: get_args(_UnavailableCode),
+    ModelError: get_args(_ModelCode),
 }
 
 

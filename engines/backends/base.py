@@ -71,17 +71,9 @@ class Backend(ABC):
         """Give the device back. Its models cannot run afterwards."""
 
 
-def select_backend(
-    name: str = "cpu",
-    threads: int | None = None,
-    *,
-    cuda_graphs: bool = True,
-    must_keep_plans: bool = False,
-    gpu_index: int = 0,
-) -> Backend:
+def select_backend(name: str = "cpu", options: BackendOptions | None = None, gpu_index: int = 0) -> Backend:
     """Import and open the backend of that name. Raises a BackendError that names the fix if it cannot be used."""
     if name not in BACKENDS:
         raise BackendError(f"expected one of the backends {listing(BACKENDS)}, got {name!r}")
     backend_type: type[Backend] = resolve_name(BACKENDS[name].location)
-    options = BackendOptions(name, threads, cuda_graphs=cuda_graphs, must_keep_plans=must_keep_plans)
-    return backend_type.open(options, gpu_index)
+    return backend_type.open(options or BackendOptions(), gpu_index)

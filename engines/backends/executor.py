@@ -72,6 +72,7 @@ class Executor(ABC):
     def __init__(self, stages: Sequence[LoadedStage[Signature]], plan: ExecutionPlan) -> None:
         self.stages, self.plan = stages, plan
         self.tensors_read = _read_by(stages)
+        self._by_role = {each.stage.role: [s for s in stages if s.stage.role == each.stage.role] for each in stages}
 
     @property
     def cuda_graphs(self) -> str | None:
@@ -79,7 +80,7 @@ class Executor(ABC):
         return None
 
     def stages_of(self, role: Role) -> list[LoadedStage[Signature]]:
-        return [loaded for loaded in self.stages if loaded.stage.role == role]
+        return self._by_role.get(role, [])
 
     def view_slots(self, part: MapViews, views: int) -> int:
         """The length of the joined tensors, for a request with that many views."""
@@ -127,10 +128,11 @@ class Executor(ABC):
 
     @abstractmethod
     def run_stage(self, stage: Stage, inputs: Mapping[str, StageTensor]) -> Mapping[str, StageTensor]:
-        """Run one stage. Both sides go by the graph's own names."""
+        """Run one stage on those of the tensors that it reads. Both sides go by the graph's own names."""
 
     def _run(self, loaded: LoadedStage[Signature], known: Mapping[str, StageTensor]) -> dict[str, Any]:
-        namespace = loaded.stage.namespace
+        if not (namespace := loaded.stage.namespace):
+            return dict(self.run_stage(loaded.stage, known))
         outputs = self.run_stage(loaded.stage, {name: known[namespace + name] for name in loaded.graph.inputs})
         return {namespace + name: tensor for name, tensor in outputs.items()}
 

@@ -184,16 +184,9 @@ class Placement:
         return backend
 
     def _open(self, name: str, index: int) -> Backend | BackendError:
-        options = self._options
         if (name, index) not in self._unusable:
             try:
-                return select_backend(
-                    name,
-                    options.threads,
-                    cuda_graphs=options.cuda_graphs,
-                    must_keep_plans=options.must_keep_plans,
-                    gpu_index=index,
-                )
+                return select_backend(name, self._options, index)
             except BackendError as error:
                 self._unusable[name, index] = error
         return self._unusable[name, index]

@@ -16,7 +16,7 @@ class BackendEntry:
 
     location: str
     """Its subclass of `Backend`, as module:class."""
-    takes: str
+    graphs_for: str
     """The name in a variant's `backends` whose graphs it runs. So a new backend can run old bundles."""
     on_gpu: bool = False
     builds_engines: bool = False
@@ -24,8 +24,12 @@ class BackendEntry:
 
 # Among those for a GPU, `auto` tries the first one first.
 BACKENDS = {
-    "tensorrt": BackendEntry("taktd.engines.backends.tensorrt.trt:TensorRtBackend", "tensorrt", True, True),
-    "tensorrt-rtx": BackendEntry("taktd.engines.backends.tensorrt.rtx:RtxBackend", "tensorrt", True, True),
+    "tensorrt": BackendEntry(
+        "taktd.engines.backends.tensorrt.trt:TensorRtBackend", "tensorrt", on_gpu=True, builds_engines=True
+    ),
+    "tensorrt-rtx": BackendEntry(
+        "taktd.engines.backends.tensorrt.rtx:RtxBackend", "tensorrt", on_gpu=True, builds_engines=True
+    ),
     "cuda": BackendEntry("taktd.engines.backends.cuda.ort_backend:CudaBackend", "cuda", on_gpu=True),
     "cpu": BackendEntry("taktd.engines.backends.cpu:CpuBackend", "cpu"),
 }
@@ -59,7 +63,7 @@ def variant_for(bundle: "Bundle", backend: str) -> "Variant":
 
 
 def _listed_as(backend: str) -> str:
-    return BACKENDS[backend].takes if backend in BACKENDS else backend
+    return BACKENDS[backend].graphs_for if backend in BACKENDS else backend
 
 
 def _runs_on(variant: "Variant", backend: str) -> bool:

@@ -25,14 +25,14 @@ from taktd.engines.convert.stages import remove_other_graphs, take_fewer_steps, 
 from taktd.engines.convert.variants import make_variants, variant_as_given
 from taktd.engines.convert.verifier import VariantVerifier
 from taktd.engines.errors import CheckpointError, listing
-from taktd.engines.kinds.base import Kind
+from taktd.engines.kinds.base import Kind, Model
 from taktd.engines.kinds.cases import Case, Report
 from taktd.engines.kinds.registry import kind_for, open_bundle
 from taktd.engines.kinds.world.kind import load_encoder
 from taktd.engines.progress import Progress, announced, quiet
 from taktd.engines.verify.cases import CaseSelection, select_cases, store_cases
 from taktd.engines.verify.loaded import compare, completed_by
-from taktd.engines.verify.run import check_readers, check_reference, load_reference, unchecked
+from taktd.engines.verify.run import check_reference, load_reference, unchecked, verify_policies_on
 
 UNCHECKED = (
     "No case came with an answer, so nothing has shown that the manifest matches training. --cases DIR checks that."
@@ -57,19 +57,22 @@ class _Conversion:
         recipe, options = source.recipe, source.options
         self._source, self._options, self._folder, self._progress = source, options, folder, progress
         self._notes, self._targets = list(recipe.notes), options.targets
-        self._is_imported = recipe.family == "imported"
-        self._stays_as_given = self._is_imported and not options.quantizes
+        self._stays_as_given = self._source.recipe.is_imported and not options.quantizes
         if options.quantizes and recipe.precision != "fp32":
             raise CheckpointError(f"{source.name} is {recipe.precision} already. Leave out --precision.")
         if self._stays_as_given and options.only_for:
             raise CheckpointError("--for goes with a lower --precision. As they are, the graphs serve every device.")
+        if options.reference and options.solver_steps:
+            raise CheckpointError("fewer --solver-steps give other answers than a --reference. Leave one of them out.")
         if options.policies and recipe.spec.kind != "world":
             raise CheckpointError("--policy goes with a world model. Leave it out.")
         self._precision: Precision = options.precision if options.quantizes else recipe.precision
         self._reference = open_bundle(options.reference) if options.reference else None
         kind = kind_for(recipe.spec, folder)
         self._kind = kind_for(check_reference(kind, self._reference), folder) if self._reference else kind
-        self._final_spec = with_fewer_steps(self._kind.spec, options.solver_steps, is_imported=self._is_imported)
+        self._final_spec = with_fewer_steps(
+            self._kind.spec, options.solver_steps, is_imported=self._source.recipe.is_imported
+        )
         self._limits = _limits(kind, self._precision, options.tolerance or {})
 
     def run(self, destination: Path) -> tuple[Manifest, Report]:
@@ -83,7 +86,7 @@ class _Conversion:
         encoder = load_encoder(source.recipe.encoder, CpuBackend()) if source.recipe.encoder else None
         verifier = VariantVerifier(self._kind, encoder, self._precision, self._limits, chosen, self._progress)
         cases, baselines = self._answer(verifier, first)
-        verifier = self._take_fewer_steps(verifier.storing(cases), stages)
+        verifier = self._take_fewer_steps(verifier.with_stored_cases(cases), stages)
         if self._stays_as_given:
             variant, report = variant_as_given(verifier, first, backends, source.name)
             variants = [variant]
@@ -105,12 +108,13 @@ class _Conversion:
             files=record_files(folder),
         )
         write_manifest(folder, manifest)
-        self._check_readers(Bundle(folder, manifest))
+        self._verify_policies(Bundle(folder, manifest))
         return manifest, report
 
     def _select_cases(self) -> CaseSelection:
         """With the reference's answers, where the user's own cases have none."""
-        source, options, kind = self._source, self._options, self._kind
+        source, options = self._source, self._options
+        kind = kind_for(self._kind.spec, self._folder)  # Its own, so that a tokenizer that it loads does not stay.
         chosen = select_cases(
             kind,
             options.cases or self._reference or source.bundle,
@@ -120,10 +124,8 @@ class _Conversion:
         )
         self._notes += chosen.notes
         if options.cases and source.needs_answers and not any(map(kind.is_answered, chosen.stored)):
-            raise CheckpointError(
-                f"--cases: the first cases in {options.cases} lack 'action', or the 'noise' that it came from, "
-                "so they would check nothing."
-            )
+            lacking = "'noise'" if "action" in chosen.stored[0].answers else "'action'"
+            raise CheckpointError(f"--cases: the first cases in {options.cases} lack {lacking}, so they check nothing.")
         if self._reference is None:
             return chosen
         encoders = [source.recipe.encoder] if source.recipe.encoder else []
@@ -143,24 +145,28 @@ class _Conversion:
         """Hold the graphs as they came to the answers that were given, and let them answer the rest."""
         kind, progress, given = self._kind, self._progress, verifier.cases.stored
         answered = [case for case in given if kind.is_answered(case)]
-        own: AnswerSource = "import" if self._is_imported else "float32_graph"
+        own: AnswerSource = "import" if self._source.recipe.is_imported else "float32_graph"
         with closing(backend_to_run(stages, self._folder, self._source.recipe.precision)) as backend:
             model = kind.load(stages, backend, progress, verifier.encoder)
-            if answered and not self._reference:
-                # What is to be quantized, and what taktd has built, must first be right in float32.
-                limits = self._limits if self._stays_as_given else kind.default_limits("fp32")
-                report = compare(kind, model, announced(answered, "Comparing with the cases", progress), limits)
-                if not report.passed:
-                    raise CheckpointError(
-                        f"{self._source.name} does not give the answers in --cases: {'; '.join(report.failures)}. "
-                        + self._source.advice
-                    )
+            if answered:
+                self._hold_to_answers(model, answered)
             cases = [completed_by(kind, model, case, own) for case in announced(given, "Answering", progress)]
             baselines = None if self._stays_as_given else kind.measure_baselines(model, cases, progress)
         held, found = ({key for case in some for key in case.answers} for some in (answered, cases))
         if answered and (note := unchecked([key for key in kind.answer_keys if key in found], held)):
             self._notes.append(note)
         return cases, baselines
+
+    def _hold_to_answers(self, model: Model, cases: Sequence[Case]) -> None:
+        """What is to be quantized, and what taktd has built, must first be right in float32."""
+        is_exact = not (self._stays_as_given or self._reference)
+        limits = self._kind.default_limits("fp32") if is_exact else self._limits
+        report = compare(self._kind, model, announced(cases, "Comparing with the cases", self._progress), limits)
+        if not report.passed:
+            problem = "is too far from the reference" if self._reference else "does not give the answers in --cases"
+            advice = report.advice if self._reference else self._source.advice
+            wider = "" if is_exact else " --tolerance accepts more."
+            raise CheckpointError(f"{self._source.name} {problem}: {'; '.join(report.failures)}. {advice}{wider}")
 
     def _take_fewer_steps(self, verifier: VariantVerifier, stages: StagesByTarget) -> VariantVerifier:
         if self._final_spec == self._kind.spec:
@@ -172,7 +178,7 @@ class _Conversion:
         after = verifier.answered(
             next(iter(stages.values())), announced(before, "Answering with fewer steps", self._progress)
         )
-        return verifier.storing(
+        return verifier.with_stored_cases(
             [
                 replace(case, answers=case.answers | {"action_with_all_steps": old.answers["action"]})
                 for case, old in zip(after, before, strict=True)
@@ -180,7 +186,7 @@ class _Conversion:
         )
 
     def _make_variants(self, verifier: VariantVerifier, stages: StagesByTarget) -> tuple[list[Variant], Report]:
-        if self._is_imported:
+        if self._source.recipe.is_imported:
             stages = dict.fromkeys(stages, marked_stages(next(iter(stages.values())), self._folder))
         variants, reports = [], []
         for target in self._targets:
@@ -191,9 +197,9 @@ class _Conversion:
         self._notes += [f"The error of the GPU's variant, emulated on a CPU: {each.summary}." for each in reports[1:]]
         return variants, reports[0]
 
-    def _check_readers(self, world: Bundle) -> None:
+    def _verify_policies(self, world: Bundle) -> None:
         for is_cpus in dict.fromkeys("cpu" in variant.backends for variant in world.manifest.variants):
-            reports = check_readers(world, self._options.policies, CpuBackend() if is_cpus else EmulatingBackend())
+            reports = verify_policies_on(world, self._options.policies, CpuBackend() if is_cpus else EmulatingBackend())
             if failures := "; ".join(text for report in reports for text in report.failures):
                 raise CheckpointError(
                     f"{self._source.name} in {self._precision} would change a policy's actions: {failures}."

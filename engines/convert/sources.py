@@ -13,7 +13,6 @@ from taktd.engines.convert.options import ConvertOptions, Target
 from taktd.engines.convert.stages import write_float_stages
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families import read_checkpoint
-from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.recipe import Recipe
 from taktd.engines.kinds.policy.spec import PolicySpec
@@ -42,7 +41,8 @@ class Source(ABC):
 
     def write_files(self, folder: Path) -> None:
         """Write the files that the spec names, which reading a case may need."""
-        for name, document in self.recipe.documents.items():
+        while self.recipe.documents:  # They are let go, since a large tokenizer takes over 100 MB.
+            name, document = self.recipe.documents.popitem()
             (folder / name).write_text(json.dumps(document), encoding="utf-8")
 
     @abstractmethod
@@ -77,9 +77,7 @@ class ManifestSource(Source):
         super().__init__(options)
         options.hints.refuse_all_but(f"a manifest, which holds its own fps, joints and names: {path}")
         self.recipe, self.name = read_manifest(path)
-        self.advice = (
-            f"Check the mean, std, resize and order of the cameras in {path}, or accept more with --tolerance."
-        )
+        self.advice = f"Check the mean, std, resize and order of the cameras in {path}."
         self.needs_answers = isinstance(self.recipe.spec, PolicySpec) and not options.reference
         if options.quantizes and any(isinstance(stage.build, Path) for stage in self.recipe.stages):
             raise CheckpointError(f"{self.name} is a TensorRT plan, whose precision is fixed. Leave out --precision.")
@@ -105,10 +103,11 @@ class BundleSource(Source):
         if first.precision != "fp32" or first.built_for:
             found = "a TensorRT plan" if first.built_for else f"{first.precision} already"
             raise CheckpointError(f"{folder} is {found}, not an fp32 bundle of ONNX graphs. Convert its checkpoint.")
-        if not (options.quantizes or options.solver_steps) or options.hints != Hints():
+        options.hints.refuse_all_but("a bundle (convert its checkpoint for that)")
+        if not (options.quantizes or options.solver_steps):
             raise CheckpointError(
-                f"{folder} is a bundle already. Only a lower --precision or fewer --solver-steps can be made of it, "
-                "with --calibration, --cases, --tolerance and --for; for anything else, convert its checkpoint."
+                f"{folder} is a bundle already. Only a lower --precision can be made of it, or of a flow policy's one "
+                "with fewer --solver-steps."
             )
         if isinstance(manifest.spec, PolicySpec) and manifest.spec.encoder:
             raise CheckpointError(f"{folder} needs an encoder, which only its .toml manifest names. Convert that.")
@@ -120,7 +119,7 @@ class BundleSource(Source):
 
     def write_graphs(self, folder: Path, progress: Progress) -> StagesByTarget:
         """They came with the other files."""
-        if self.recipe.family == "imported":
+        if self.recipe.is_imported:
             return dict.fromkeys(self.options.targets, self.bundle.manifest.variants[0].stages)
         backends = {target: "cpu" if target == "cpu" else "tensorrt" for target in self.options.targets}
         return {target: variant_for(self.bundle, backend).stages for target, backend in backends.items()}

@@ -73,8 +73,7 @@ def variant_as_given(
     with closing(backend_to_run(stages, verifier.folder, verifier.precision)) as backend:
         report = verifier.compare_on(backend, stages, announced(verifier.cases.stored, "Verifying", verifier.progress))
     if not report.passed:
-        advice = f" {report.advice}" if report.advice else ""
-        raise CheckpointError(f"{name} is too far from the reference: {'; '.join(report.failures)}.{advice}")
+        raise CheckpointError(f"{name} gives other answers from one run to the next: {'; '.join(report.failures)}.")
     variant = _variant(verifier, stages, backends, written_kernels(stages, verifier.folder, verifier.kind.plan.runs))
     return variant.model_copy(update={"built_for": backend.plan_target}) if backend.plan_target else variant, report
 

@@ -35,7 +35,7 @@ class VariantVerifier:
     def folder(self) -> Path:
         return self.kind.folder
 
-    def storing(self, cases: list[Case]) -> "VariantVerifier":
+    def with_stored_cases(self, cases: list[Case]) -> "VariantVerifier":
         return replace(self, cases=replace(self.cases, stored=cases))
 
     def refusal(self, target: Target) -> str:

@@ -48,6 +48,11 @@ class Recipe:
     encoder: Bundle | None = None
     """The world model whose latents it reads."""
 
+    @property
+    def is_imported(self) -> bool:
+        """Whether its graphs are a user's own."""
+        return self.family == "imported"
+
 
 def policy_recipe(
     family: str,

@@ -120,7 +120,7 @@ class Task(BaseModel, Generic[ModelT]):
         """The entries that may be JPEGs. `run` is given them decoded."""
         return {}
 
-    def settled(self, model: ModelT, fingerprint: str) -> "tuple[Task[ModelT], list[str]]":
+    def repeatable(self, model: ModelT, fingerprint: str) -> "tuple[Task[ModelT], list[str]]":
         """The task with nothing left to chance, which is what a replay needs, and warnings."""
         return self, []
 
@@ -187,6 +187,7 @@ class Kind(ABC, Generic[SpecT]):
         """Raise an InputError if the model would refuse the case."""
 
     def reach_every_stage(self, cases: Sequence[Case]) -> bool:
+        """Whether the cases, between them, run all of the model."""
         return True
 
     def is_answered(self, case: Case) -> bool:
@@ -209,7 +210,7 @@ class Kind(ABC, Generic[SpecT]):
     @abstractmethod
     def scorer(self) -> Scorer: ...
 
-    def held_to(self, reference: Bundle) -> SpecT:
+    def spec_against(self, reference: Bundle) -> SpecT:
         """The spec of a model that is verified against that one of its kind. Raises if the two cannot be compared."""
         return self.spec
 

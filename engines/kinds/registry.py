@@ -1,6 +1,5 @@
 """The kinds of model that taktd knows, and the opening of a bundle of any of them."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -39,8 +38,3 @@ def describe(bundle: Bundle) -> dict[str, Any]:
     """A bundle's identity, inputs and outputs, for clients and for `taktd inspect`."""
     identity = {"kind": bundle.manifest.kind, "family": bundle.manifest.family, "fingerprint": bundle.fingerprint}
     return identity | kind_of(bundle).describe()
-
-
-def encoder_for(bundle: Bundle, others: Sequence[Bundle]) -> Bundle | None:
-    """The one of the others whose latents the bundle reads, if it reads any. Raises if that one is missing."""
-    return kind_of(bundle).encoder_among(others)

@@ -118,7 +118,7 @@ def unchecked(found: Collection[str], held: Collection[str]) -> str | None:
     return f"Nothing given held {listing(keys)}, so that part was not checked against the original." if keys else None
 
 
-def check_readers(world: Bundle, policies: Sequence[Path], backend: Backend) -> list[Report]:
+def verify_policies_on(world: Bundle, policies: Sequence[Path], backend: Backend) -> list[Report]:
     """Each policy's stored cases, with this world model's encoder in place of the one that answered them."""
     reports = []
     for bundle in map(open_bundle, policies):
@@ -134,7 +134,7 @@ def check_reference(kind: Kind[Any], reference: Bundle) -> Any:
     """Raise unless the two can be compared. Returns the spec of a model that is held to that reference."""
     if reference.manifest.kind != kind.spec.kind:
         raise BundleError(f"--reference: {reference.folder} is a {reference.manifest.kind} model, and this is not")
-    return kind.held_to(reference)
+    return kind.spec_against(reference)
 
 
 def load_reference(kind: Kind[Any], reference: Bundle, backend: Backend, others: Sequence[Bundle] = ()) -> LoadedBundle:

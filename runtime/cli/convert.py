@@ -198,7 +198,7 @@ def _limits(changes: dict[str, str]) -> dict[str, float]:
         limits = {"": math.nan}
     if not all(0 < limit < math.inf for limit in limits.values()):
         raise typer.BadParameter(
-            f"expected limits above 0, got {', '.join(changes.values())}", param_hint="--tolerance"
+            f"expected limits greater than 0, got {', '.join(changes.values())}", param_hint="--tolerance"
         )
     return limits
 

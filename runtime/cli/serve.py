@@ -158,7 +158,7 @@ def keygen(typed: Annotated[str, typer.Argument(metavar="NAME", help="Such as da
 
 def _check(sources: "SettingsSources") -> None:
     from taktd.engines.backends.placement import Placement
-    from taktd.engines.kinds.registry import describe, encoder_for, open_bundle
+    from taktd.engines.kinds.registry import describe, kind_of, open_bundle
     from taktd.runtime.config.settings import SETTABLE
     from taktd.runtime.config.sources import check_bundles
     from taktd.runtime.protocols.access import Access
@@ -183,7 +183,7 @@ def _check(sources: "SettingsSources") -> None:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             print_line(f"Warning: this user cannot record into {settings.record}.")
     for bundle in bundles.values():
-        encoder_for(bundle, list(bundles.values()))
+        kind_of(bundle).encoder_among(list(bundles.values()))
         bundle.check_files()
 
     def shown(value: object) -> str:

@@ -58,7 +58,7 @@ def verify(
     from taktd.engines.backends.base import BackendOptions
     from taktd.engines.backends.placement import Placement
     from taktd.engines.kinds.registry import open_bundle
-    from taktd.engines.verify.run import check_readers, verify_bundle
+    from taktd.engines.verify.run import verify_bundle, verify_policies_on
 
     opened = open_bundle(bundle)
     if (policy and opened.manifest.kind != "world") or (encoder and opened.manifest.kind != "policy"):
@@ -68,7 +68,7 @@ def verify(
         """Answers that are off are the result here, and no reason to go on to the next backend."""
         with progress() as announce:
             result = verify_bundle(bundle, choice.backend, cases, reference, announce, encoder)
-            readers = check_readers(opened, policy or [], choice.backend)
+            readers = verify_policies_on(opened, policy or [], choice.backend)
         failures = [failure for report in (result.report, *readers) for failure in report.failures]
         if as_json:
             print_json({"passed": not failures, "failures": failures} | _as_json(result, readers) | choice.summary)
@@ -106,7 +106,7 @@ def _print_result(result: "Verification", choice: "Choice", *, has_reference: bo
         print_joints(joints, report.details["sigma_from"], "error")
         print_line()
     rows = ([name, figure(report.figures.get(name)), figure(limit)] for name, limit in report.limits.items())
-    print_table(["figure", "error", "limit"], rows)
+    print_table(["figure", "over all cases", "limit"], rows)
     print_line(f"\nRan as {choice}.")
     print_line(describe_errors(report, result.answers_from))
     print_made_up(result.made_up_left_out)

@@ -19,6 +19,9 @@ from taktd.runtime.scheduling.registry import ModelRegistry
 from taktd.runtime.scheduling.requests import OPERATIONS, Request, parse_request, request_id, wire_error
 from taktd.runtime.scheduling.schedule import MAX_WAITING
 
+# A message may quote what the client sent, and must still fit into a reply.
+_MAX_ERROR_CHARS = 8192
+
 Send = Callable[[list[Buffer]], None]
 
 
@@ -87,7 +90,7 @@ class Service:
             if outcome.code == "wrong_protocol":
                 # One frame, in the form that other policy servers' msgpack clients show to their users.
                 return [msgpack.packb({"error": f"this is a taktd daemon: {outcome}"})]
-            outcome = Message({"error": {"code": outcome.code, "message": str(outcome)}})
+            outcome = Message({"error": {"code": outcome.code, "message": str(outcome)[:_MAX_ERROR_CHARS]}})
         return Message({"id": identifier, "instance": self._instance} | outcome.header, outcome.payloads).encode()
 
     def _describe(self) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class Job:
         record.decode_ms = 1e3 * (time.perf_counter() - started_s)
         record.input_shapes = tuple(getattr(value, "shape", None) for value in inputs.values())
         before, after = None, self.model.check_files()
-        task, warnings = record.request.task.settled(model, self.model.description["fingerprint"])
+        task, warnings = record.request.task.repeatable(model, self.model.description["fingerprint"])
         record.request = replace(record.request, task=task)
         # Weights that were written to meanwhile are right again, but may not have been throughout.
         while before != after:

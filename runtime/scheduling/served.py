@@ -12,7 +12,7 @@ from taktd.engines.backends.placement import Choice
 from taktd.engines.bundle.mapped import MappedFiles
 from taktd.engines.bundle.store import Bundle
 from taktd.engines.errors import InferenceError
-from taktd.engines.kinds.registry import describe, encoder_for, kind_of
+from taktd.engines.kinds.registry import describe, kind_of
 from taktd.engines.progress import Progress
 from taktd.engines.verify.loaded import LoadedBundle, load_bundle
 from taktd.robots.errors import ModelError, TaktdError
@@ -40,7 +40,7 @@ class ServedModel:
         self._progress = progress.about(name)
         self._monitor, self._pace = monitor, PaceWatch(lambda: monitor.conditions)
         self.name, self.preempts, self.device_id = name, kind_of(choice.bundle).preempts, choice.backend.device_id
-        self.choice, self._bundle, self._encoder = choice, choice.bundle, encoder_for(choice.bundle, others)
+        self.choice, self._bundle, self._encoder = choice, choice.bundle, kind_of(choice.bundle).encoder_among(others)
         self.description: dict[str, Any] = {"name": name} | choice.summary | describe(choice.bundle)
         if self._encoder:
             # It is part of the policy, so a controller must see a change of it as a change of the model.
@@ -66,7 +66,7 @@ class ServedModel:
             self.check_files()
         except InferenceError:
             return False
-        own, theirs = (self._bundle, self._encoder), (bundle, encoder_for(bundle, others))
+        own, theirs = (self._bundle, self._encoder), (bundle, kind_of(bundle).encoder_among(others))
         # The folder counts, since the old one may now be written over.
         return self._fault is None and own == theirs
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from taktd.telemetry.memory import text_or_empty
+
 # By L4T's major and minor release.
 _JETPACKS = {
     (36, 2): "6.0",
@@ -36,7 +38,7 @@ class PowerMode:
 
 def release(root: Path = Path("/")) -> Release | None:
     """This Jetson's release, or None on any other machine."""
-    match = re.search(r"R(\d+) \(release\), REVISION: (\d+)", _text(root / "etc/nv_tegra_release"))
+    match = re.search(r"R(\d+) \(release\), REVISION: (\d+)", text_or_empty(root / "etc/nv_tegra_release"))
     if match is None:
         return None
     l4t = int(match[1]), int(match[2])
@@ -45,8 +47,8 @@ def release(root: Path = Path("/")) -> Release | None:
 
 def power_mode(root: Path = Path("/")) -> PowerMode | None:
     """The power mode, from nvpmodel's own files, which need no root."""
-    configuration = re.sub(r"#.*", "", _text(root / "etc/nvpmodel.conf"))
-    chosen = re.search(r"pmode:(\d+)", _text(root / "var/lib/nvpmodel/status"))
+    configuration = re.sub(r"#.*", "", text_or_empty(root / "etc/nvpmodel.conf"))
+    chosen = re.search(r"pmode:(\d+)", text_or_empty(root / "var/lib/nvpmodel/status"))
     chosen = chosen or re.search(r"PM_CONFIG\s+DEFAULT=(\d+)", configuration)
     if chosen is None:
         return None
@@ -56,10 +58,3 @@ def power_mode(root: Path = Path("/")) -> PowerMode | None:
     return PowerMode(
         int(chosen[1]), names.get(int(chosen[1])), max(uncapped, key=lambda mode: len(mode[1]), default=None)
     )
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

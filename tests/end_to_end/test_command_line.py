@@ -162,7 +162,7 @@ def test_bench_starts_a_daemon_or_uses_a_running_one(int8_bundle, daemon, client
         (["convert", "BUNDLE", "new", "--precision", "fp4"], "'fp32', 'fp16', 'int8'"),
         (["convert", "BUNDLE", "new", "--fps", "nan"], "--fps"),
         (["convert", "BUNDLE", "new", "--rename", "top"], "NAME=VALUE"),
-        (["convert", "BUNDLE", "new", "--tolerance", "drift=1"], "'latent_drift'"),
+        (["convert", "BUNDLE", "new", "--precision=int8", "--tolerance", "drift=1"], "'latent_drift'"),
         (["convert", "BUNDLE", "new", "--tolerance", "latent_drift=-1"], "greater than 0"),
         (["bench", "absent"], "absent is not a folder"),
     ],

@@ -219,3 +219,13 @@ def test_any_field_of_any_operation_spoilt_gets_one_reply_and_none_is_a_bug(tmp_
             assert client.health()["recorder"]["missed"] == 0
         assert "unexpected" not in daemon.log.read_text()
     assert (fates["internal"], fates["answered"] > 100, len(fates) > 5) == (0, True, True)
+
+
+@pytest.mark.parametrize("key_chars", [300_000, 1_048_500])
+def test_an_error_never_echoes_so_much_that_it_does_not_fit_into_a_reply(daemon, key_chars):
+    header = {"id": 1, "op": "segment", "frame": "x", "prompts": [{"k" * key_chars: 1}]}
+    with connected(daemon.endpoint, zmq.DEALER) as peer:
+        peer.send_multipart([TAG, msgpack.packb(header)])
+        error = msgpack.unpackb(peer.recv_multipart()[1])["error"]
+        assert_good_request_works(peer)
+    assert error["code"] == "invalid_prompt" and len(error["message"]) < 400

@@ -195,7 +195,7 @@ def test_f16_vla_evals_history_is_of_consecutive_steps(served):
 
     with_harness(listener_url(served[0], "history"), work)
     wait_until(lambda: len(recorded(served, "diffusion_ddim")) == 2)
-    sent = [each.load().inputs for each in recorded(served, "diffusion_ddim")]
+    sent = [each.load().observation for each in recorded(served, "diffusion_ddim")]
     assert [seen[STATE][:, 0].tolist() for seen in sent] == [[0, 0], [7, 8]]
     np.testing.assert_array_equal(sent[0][TOP], [frames[TOP]] * 2)
 

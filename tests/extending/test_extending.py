@@ -23,7 +23,7 @@ BACKEND = (
     "backends",
     "toy_backend.py",
     "BACKENDS = {",
-    '"evaluator": BackendEntry("taktd.engines.backends.toy_backend:EvaluatorBackend", takes="cuda"),',
+    '"evaluator": BackendEntry("taktd.engines.backends.toy_backend:EvaluatorBackend", graphs_for="cuda"),',
 )
 MIX = np.random.default_rng(0).uniform(0.5, 1, (48, 16)).astype(np.float32)
 

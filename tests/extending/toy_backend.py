@@ -17,7 +17,9 @@ class EvaluatedGraph:
         )
 
     def run(self, tensors):
-        return dict(zip(self.outputs, self._evaluator.run(None, dict(tensors)), strict=True))
+        return dict(
+            zip(self.outputs, self._evaluator.run(None, {name: tensors[name] for name in self.inputs}), strict=True)
+        )
 
 
 class EvaluatorBackend(Backend):

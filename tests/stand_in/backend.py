@@ -8,6 +8,7 @@ import torch
 
 from stand_in.operators import torch_dtype
 from stand_in.plan import Plan, check_operators
+from taktd.engines.backends.base import BackendOptions
 from taktd.engines.backends.cuda.backend import GpuBackend
 
 
@@ -18,7 +19,7 @@ class StandInBackend(GpuBackend):
 
     def __init__(self, gpu, cuda_graphs, open_device, open_stream):
         """`open_stream` makes a `TorchStream`, or the like of one, from the device and the GPU's index."""
-        super().__init__(gpu, cuda_graphs)
+        super().__init__(gpu, BackendOptions(cuda_graphs=cuda_graphs))
         self._new_device, self._open_stream = open_device, open_stream
 
     def _open_device(self):

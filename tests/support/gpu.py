@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from support import ROOT, STATE, TOP, copy_checkpoint
-from taktd.engines.backends.base import select_backend
+from taktd.engines.backends.base import BackendOptions, select_backend
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.families.checkpoint.config import Hints
@@ -34,7 +34,7 @@ def make_gpu_bundle(folder, precision, name):
 
 @contextmanager
 def loaded_on(name, folder, **options):
-    with closing(select_backend(name, **options)) as backend:
+    with closing(select_backend(name, BackendOptions(**options))) as backend:
         yield load_bundle(open_bundle(folder), backend)
 
 

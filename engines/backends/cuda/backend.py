@@ -32,17 +32,17 @@ class GpuBackend(Backend):
     captures_requests: bool
     """False where the engines replay CUDA graphs of their own."""
 
-    def __init__(self, gpu: Gpu, cuda_graphs: bool) -> None:
+    def __init__(self, gpu: Gpu, options: BackendOptions) -> None:
         self.gpu = gpu
         self.device_name = f"{gpu.name} ({gpu.architecture})"
         self.device_id = f"gpu{gpu.index}"
-        self._cuda_graphs = cuda_graphs
+        self._cuda_graphs = options.cuda_graphs
         self._device: Device | None = None
         self._owned = ExitStack()
 
     @classmethod
     def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
-        return cls(probe_gpu(gpu_index), options.cuda_graphs)
+        return cls(probe_gpu(gpu_index), options)
 
     @property
     def device(self) -> Device:

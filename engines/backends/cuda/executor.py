@@ -90,7 +90,8 @@ class GpuExecutor(Executor):
             self._bound[stage.name] = _Bound(engine, inputs, outputs, enqueue)
 
     def run_stage(self, stage: Stage, inputs: Mapping[str, StageTensor]) -> Mapping[str, StageTensor]:
-        bound, sources = self._bound[stage.name], cast("Mapping[str, Slot | Array]", inputs)
+        bound = self._bound[stage.name]
+        sources = {key: cast("Slot | Array", inputs[key]) for key in bound.inputs}
         check_dtypes(stage, bound.engine, sources)
         with self._device.guarded():
             staged = {

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from taktd.engines.backends.base import BackendOptions
 from taktd.engines.backends.cpu import LOG_FATAL_ONLY, shapes_of
 from taktd.engines.backends.cuda.backend import GpuBackend
 from taktd.engines.backends.cuda.device import Device, DriverDevice, FixedShape
@@ -34,8 +35,8 @@ class CudaBackend(GpuBackend):
     name = "cuda"
     captures_requests = False
 
-    def __init__(self, gpu: Gpu, cuda_graphs: bool = True) -> None:
-        super().__init__(gpu, cuda_graphs)
+    def __init__(self, gpu: Gpu, options: BackendOptions) -> None:
+        super().__init__(gpu, options)
         version = onnxruntime.__version__
         if PROVIDER not in onnxruntime.get_available_providers():
             raise BackendError(

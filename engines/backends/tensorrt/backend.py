@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from taktd.engines.backends.base import BackendOptions
 from taktd.engines.backends.cuda.backend import GpuBackend
 from taktd.engines.backends.cuda.device import Device, DriverDevice
 from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, GraphUse
@@ -37,9 +38,9 @@ class PlanBackend(GpuBackend):
 
     captures_requests = True
 
-    def __init__(self, gpu: Gpu, cuda_graphs: bool, library: Library, plans: PlanStore, driver_fix: str) -> None:
+    def __init__(self, gpu: Gpu, options: BackendOptions, library: Library, plans: PlanStore, driver_fix: str) -> None:
         """`driver_fix` says what to do if the library does not start."""
-        super().__init__(gpu, cuda_graphs)
+        super().__init__(gpu, options)
         self.library, self._trt, self._plans, self._driver_fix = library, library.trt, plans, driver_fix
         self._engines: dict[Path, TensorRtEngine] = {}
         self._runtime: Any = None

@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from taktd.engines.backends.base import Backend, BackendOptions
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, is_capturing, probe_gpu
+from taktd.engines.backends.base import BackendOptions
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, is_capturing
 from taktd.engines.backends.tensorrt import plan_cache
 from taktd.engines.backends.tensorrt.backend import PlanBackend, PlanRefusedError
 from taktd.engines.backends.tensorrt.building import PlanStore
@@ -95,13 +95,9 @@ class RtxBackend(PlanBackend):
 
     name = "tensorrt-rtx"
 
-    def __init__(self, gpu: Gpu, cuda_graphs: bool = True, *, must_keep_plans: bool = False) -> None:
+    def __init__(self, gpu: Gpu, options: BackendOptions) -> None:
         library = rtx_for(gpu)
-        super().__init__(gpu, cuda_graphs, library, RtxPlans(library, gpu, must_keep_plans), _DRIVER_FIX)
-
-    @classmethod
-    def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
-        return cls(probe_gpu(gpu_index), options.cuda_graphs, must_keep_plans=options.must_keep_plans)
+        super().__init__(gpu, options, library, RtxPlans(library, gpu, options.must_keep_plans), _DRIVER_FIX)
 
     def _new_engine(self, name: str, plan: memoryview, entry: Path | None, stream_handle: int) -> RtxEngine:
         assert entry is not None

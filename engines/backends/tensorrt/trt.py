@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from taktd.engines.backends.base import Backend, BackendOptions
-from taktd.engines.backends.cuda.driver import CudaCallError, Gpu, probe_gpu
+from taktd.engines.backends.base import BackendOptions
+from taktd.engines.backends.cuda.driver import CudaCallError, Gpu
 from taktd.engines.backends.tensorrt import plan_cache
 from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.backends.tensorrt.building import PlanStore
@@ -37,7 +37,7 @@ class TensorRtBackend(PlanBackend):
     name = "tensorrt"
     plan_target: PlanTarget
 
-    def __init__(self, gpu: Gpu, cuda_graphs: bool = True, *, must_keep_plans: bool = False) -> None:
+    def __init__(self, gpu: Gpu, options: BackendOptions) -> None:
         trt = _imported()
         self._version = tuple(map(int, re.findall(r"\d+", trt.__version__)[:2]))
         if self._version < OLDEST or self._version[0] > NEWEST[0]:
@@ -50,16 +50,12 @@ class TensorRtBackend(PlanBackend):
             f"The driver supports CUDA {cuda}: update it, or install the TensorRT that matches it with: "
             f"pip install tensorrt-cu{cuda}"
         )
-        super().__init__(gpu, cuda_graphs, library, _TimedPlans(library, gpu, must_keep_plans), driver_fix)
+        super().__init__(gpu, options, library, _TimedPlans(library, gpu, options.must_keep_plans), driver_fix)
         if not trt.init_libnvinfer_plugins(library.logger, ""):
             _log.warning("TensorRT's own plugins did not load: %s", library.take_errors())
         self.plan_target = PlanTarget(
             gpu=gpu.name, architecture=gpu.architecture, machine=platform.machine(), tensorrt=trt.__version__
         )
-
-    @classmethod
-    def open(cls, options: BackendOptions, gpu_index: int) -> Backend:
-        return cls(probe_gpu(gpu_index), options.cuda_graphs, must_keep_plans=options.must_keep_plans)
 
     def variant_of(self, bundle: Bundle) -> Variant:
         variant = super().variant_of(bundle)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from taktd.engines.convert.imported.manifest import PolicyManifest, read_filled_in
+from taktd.engines.convert.imported.manifest import ContradictionError, PolicyManifest, read_filled_in
 from taktd.engines.convert.imported.perception import read_segmenter, read_world_model
 from taktd.engines.convert.imported.policy import read_policy
 from taktd.engines.documents import parse
@@ -14,9 +14,12 @@ def read_manifest(path: Path) -> tuple[Recipe, str]:
     """The recipe, and the name of the file to give as the bundle's source."""
     document = read_filled_in(path)
     kind = document.get("kind", "policy")
-    if kind == "policy":
-        description = parse(PolicyManifest, document, path, CheckpointError)
-        return read_policy(description, path), Path(description.file).name
-    if kind in ("segmentation", "world"):
-        return (read_world_model if kind == "world" else read_segmenter)(document, path), path.name
+    try:
+        if kind == "policy":
+            description = parse(PolicyManifest, document, path, CheckpointError)
+            return read_policy(description, path), Path(description.file).name
+        if kind in ("segmentation", "world"):
+            return (read_world_model if kind == "world" else read_segmenter)(document, path), path.name
+    except ContradictionError as error:
+        raise CheckpointError(f"{path}: {error}") from None
     raise CheckpointError(f"{path}: kind: expected 'policy', 'segmentation' or 'world', got {kind!r:.80}")

@@ -25,20 +25,37 @@ Numbers = Annotated[list[_Number], _AS_LIST]
 Positives = Annotated[list[Positive], _AS_LIST]
 
 
+class ContradictionError(Exception):
+    """A manifest that contradicts itself or its files. It gets the manifest's path on its way out."""
+
+
+class ScaledTable(Section):
+    """A tensor for which model value = (robot value − mean) / std. A colour's robot value is from 0 to 1."""
+
+    mean: Numbers
+    std: Positives
+
+    def per_value(self, size: int) -> tuple[list[float], list[float]]:
+        """The mean and the standard deviation of each of `size` values."""
+        mean, std = (values * size if len(values) == 1 else values for values in (self.mean, self.std))
+        if len(mean) != size or len(std) != size:
+            counts = f"{len(self.mean)} and {len(self.std)}"
+            raise ContradictionError(f"a tensor needs one mean and std, or {size} of each; got {counts}")
+        return mean, std
+
+    def per_colour(self) -> tuple[list[float], list[float]]:
+        if max(map(max, scaling := self.per_value(3))) > 1:
+            raise ContradictionError("an image's mean and std are for levels from 0 to 1; divide yours by 255")
+        return scaling
+
+
 class TensorTable(Section):
     """A tensor of the user's file, with its shape for a batch of one."""
 
     shape: list[PositiveInt] = Field(min_length=1)
 
 
-class NormalizedTable(TensorTable):
-    """A tensor for which model value = (robot value − mean) / std."""
-
-    mean: Numbers
-    std: Positives
-
-
-class ImageTable(NormalizedTable):
+class ImageTable(ScaledTable, TensorTable):
     """An input that holds one or more cameras' frames."""
 
     kind: Literal["image"]
@@ -55,7 +72,7 @@ class LatentTable(TensorTable):
     """The bundle of the world model that gave the latents in training."""
 
 
-class StateTable(NormalizedTable):
+class StateTable(ScaledTable, TensorTable):
     """An input that holds the robot's joints."""
 
     kind: Literal["state"]
@@ -109,7 +126,7 @@ class TimeTable(TensorTable):
     shape: list[PositiveInt]
 
 
-class ActionsTable(NormalizedTable):
+class ActionsTable(ScaledTable, TensorTable):
     """The output that holds the chunk."""
 
     kind: Literal["actions"]

@@ -12,7 +12,7 @@ from taktd.engines.arrays import Array
 from taktd.engines.bundle.manifest import Precision, Role
 from taktd.engines.bundle.schema import Section, Spec
 from taktd.engines.bundle.scratch import scratch_folder
-from taktd.engines.convert.imported.manifest import Numbers, Positive, PositiveInt, Positives, beside
+from taktd.engines.convert.imported.manifest import ContradictionError, Positive, PositiveInt, ScaledTable, beside
 from taktd.engines.convert.imported.splice import Splice, declared
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
@@ -29,13 +29,6 @@ _FINEST_FIRST: tuple[Precision, ...] = ("fp32", "fp16", "int8", "fp8", "int4", "
 _BATCH_IF_OPEN = 8
 _KEEP_MEANING = ("Cast", "Identity", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze")
 _PLAIN = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
-
-
-class ScaledTable(Section):
-    """A tensor for which model value = (robot value − mean) / std. A colour's robot value is from 0 to 1."""
-
-    mean: Numbers
-    std: Positives
 
 
 class ColoursTable(ScaledTable):
@@ -154,7 +147,7 @@ class _Reader:
         splice, count = self._open("image", given.file), len(given.labels)
         name, output = self._only_input(splice), splice.output_named(given.output, "output")
         if len(set(given.labels)) < count:
-            raise self._problem("two labels are the same")
+            raise ContradictionError("two labels are the same")
         picture = self._fix_image(splice, name, given)
         splice.try_out(self._scratch)
         self._feed_image(splice, name, "frame", given)
@@ -163,7 +156,9 @@ class _Reader:
         planes = (count, 1) if count == 2 else (count,)
         shape = (1, 1, *shape[1:]) if len(shape) == 3 and count == 2 else shape
         if len(shape) != 4 or shape[0] != 1 or (shape[1] not in planes and shape[3] not in planes):
-            raise self._problem(f"{output!r} has the shape {list(shape)}, and not one plane for each of {count} labels")
+            raise ContradictionError(
+                f"{output!r} has the shape {list(shape)}, and not one plane for each of {count} labels"
+            )
         x, shape = graph.reshape(x, *shape[1:]), shape[1:]
         if shape[0] not in planes:
             x, shape = graph.op("Transpose", x, perm=[2, 0, 1]), (shape[2], *shape[:2])
@@ -187,7 +182,7 @@ class _Reader:
         splice = self._open("encoder", given.file)
         splice.expect_inputs(list(given.inputs))
         if taken := [item.name for item in given.inputs.values() if item.name in ("actions", *FIGURES)]:
-            raise self._problem(f"an input cannot be called {listing(taken)}, which cases use for something else")
+            raise ContradictionError(f"an input cannot be called {listing(taken)}, which cases use for something else")
         output = splice.output_named(given.output, "encoder.output")
         images = {name: item for name, item in given.inputs.items() if isinstance(item, CameraTable)}
         vectors = {name: item for name, item in given.inputs.items() if isinstance(item, VectorTable)}
@@ -200,7 +195,9 @@ class _Reader:
         for index, (name, vector) in enumerate(vectors.items()):
             self._feed_vector(splice, name, f"vector{index}", vector, [1, sizes[name]])
         if len(shape := splice.output_shapes[output]) < 2 or shape[0] != 1:
-            raise self._problem(f"expected the latent {output!r} with a batch axis of one, got the shape {list(shape)}")
+            raise ContradictionError(
+                f"expected the latent {output!r} with a batch axis of one, got the shape {list(shape)}"
+            )
         splice.graph.output("latent", splice.take(output), shape)
         described = [self._vector(item.name, sizes[name], item, item.joints) for name, item in vectors.items()]
         return {"cameras": cameras, "vectors": described, "latent": {"shape": shape[1:], "space": space}}, shape[1:]
@@ -222,7 +219,9 @@ class _Reader:
                 (batch,) if field in gives else (batch, *latent),
             )
             if (found := splice.output_shapes[name]) not in (shape, (*shape, 1)):
-                raise self._problem(f"expected {name!r} of shape {list(shape)}, but {splice.name} gives {list(found)}")
+                raise ContradictionError(
+                    f"expected {name!r} of shape {list(shape)}, but {splice.name} gives {list(found)}"
+                )
             graph.output(field, graph.reshape(splice.take(name), *shape), shape)
         action = self._vector("action", size, given, given.joints)
         return {"action": action, "fps": given.fps, "space": given.space, "batch": batch, "gives": list(gives)}
@@ -235,7 +234,7 @@ class _Reader:
         graph, shape = splice.graph, splice.output_shapes[output]
         splice.feed(name, graph.input("latent", [1, *latent]))
         if len(shape) != 4 or shape[0] != 1 or 3 not in (shape[1], shape[3]):
-            raise self._problem(f"expected {output!r} to be one RGB image, got the shape {list(shape)}")
+            raise ContradictionError(f"expected {output!r} to be one RGB image, got the shape {list(shape)}")
         x, shape = graph.reshape(splice.take(output), *shape[1:]), shape[1:]
         if shape[0] == 3:
             x, shape = graph.op("Transpose", x, perm=[1, 2, 0]), (*shape[1:], 3)
@@ -250,18 +249,18 @@ class _Reader:
 
     def _only_input(self, splice: Splice) -> str:
         if len(splice.file.inputs) != 1:
-            raise self._problem(f"expected one input, but {splice.name} has {listing(splice.file.inputs)}")
+            raise ContradictionError(f"expected one input, but {splice.name} has {listing(splice.file.inputs)}")
         return next(iter(splice.file.inputs))
 
     def _fix_image(self, splice: Splice, name: str, given: PixelsTable) -> _Fields:
         shape = splice.file.inputs[name]
         if len(shape) != 4 or 3 not in (shape[1], shape[3]):
-            raise self._problem(
+            raise ContradictionError(
                 f"expected {name!r} to be an RGB image with a batch axis, got the shape {declared(shape)}"
             )
         height, width = given.size or (shape[2:] if shape[1] == 3 else shape[1:3])
         if height is None or width is None:
-            raise self._problem(f"{splice.name} leaves the size of {name!r} open. Add size = [height, width].")
+            raise ContradictionError(f"{splice.name} leaves the size of {name!r} open. Add size = [height, width].")
         splice.fix(name, [1, 3, height, width] if shape[1] == 3 else [1, height, width, 3])
         return {"size": {"height": height, "width": width}, "resize": given.resize}
 
@@ -275,34 +274,21 @@ class _Reader:
 
     def _fix_vector(self, splice: Splice, name: str, batch: int) -> int:
         if len(shape := splice.file.inputs[name]) != 2 or shape[1] is None:
-            raise self._problem(f"expected {name!r} of shape [batch, values], got {declared(shape)}")
+            raise ContradictionError(f"expected {name!r} of shape [batch, values], got {declared(shape)}")
         splice.fix(name, [batch, shape[1]])
         return shape[1]
 
     def _feed_vector(self, splice: Splice, name: str, source: str, given: ScaledTable, shape: list[int]) -> None:
-        splice.feed(name, normalized_vector(splice.graph, source, shape, *self._each(given, shape[1])))
+        splice.feed(name, normalized_vector(splice.graph, source, shape, *given.per_value(shape[1])))
 
     def _vector(self, name: str, size: int, given: ScaledTable, joints: list[str] | None) -> _Fields:
-        mean, std = self._each(given, size)
+        mean, std = given.per_value(size)
         return {"name": name, "size": size, "joints": joints, "statistics": {"mean": mean, "std": std}}
 
     def _levels(self, given: ColoursTable) -> tuple[Array, Array]:
         """The mean and the std in levels of 255, in the model's order of colours."""
-        mean, std = self._each(given, 3)
-        if max(*mean, *std) > 1:
-            raise self._problem("an image's mean and std are for levels from 0 to 1; divide yours by 255")
+        mean, std = given.per_colour()
         return 255 * np.array(mean), 255 * np.array(std)
-
-    def _each(self, given: ScaledTable, size: int) -> tuple[list[float], list[float]]:
-        mean, std = (values * size if len(values) == 1 else values for values in (given.mean, given.std))
-        if len(mean) != size or len(std) != size:
-            raise self._problem(
-                f"expected one mean and std, or {size} of each; got {len(given.mean)} and {len(given.std)}"
-            )
-        return mean, std
-
-    def _problem(self, text: str) -> CheckpointError:
-        return CheckpointError(f"{self._path}: {text}")
 
 
 def _weights_digest(graph: Graph, given: EncoderTable, output: int) -> str:

@@ -13,7 +13,7 @@ from taktd.engines.bundle.store import Bundle
 from taktd.engines.convert.imported import manifest as tables
 from taktd.engines.convert.imported.manifest import PolicyManifest, beside
 from taktd.engines.convert.imported.model_file import ModelFile, is_plan, load_onnx, read_model_file, refuse_own_noise
-from taktd.engines.convert.imported.policy_spec import TOKENIZER_NAME, per_value, policy_spec
+from taktd.engines.convert.imported.policy_spec import TOKENIZER_NAME, policy_spec
 from taktd.engines.documents import read_json
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.blocks.inputs import resize_graph, token_ids, tokens_present
@@ -141,7 +141,7 @@ def _outputs_graph(description: PolicyManifest, model: ModelFile, spec: PolicySp
 def _images(graph: Graph, pixels: Value, image: tables.ImageTable, spec: PolicySpec) -> Value:
     """The resize stage gives `pixels` in [-1, 1]."""
     order = [camera.name for camera in spec.cameras]
-    mean, std = (np.array(values).reshape(3, 1, 1) for values in per_value(image, 3))
+    mean, std = (np.array(values).reshape(3, 1, 1) for values in image.per_colour())
     x = graph.op("Gather", pixels, ints(*map(order.index, image.cameras)))
     x = graph.op("Mul", x, (0.5 / std).astype(np.float32))
     x = graph.op("Add", x, ((0.5 - mean) / std).astype(np.float32))

@@ -61,7 +61,7 @@ class Predict(Task[Policy]):
     def inputs(self) -> dict[str, Any]:
         return self.observation
 
-    def settled(self, model: Policy, fingerprint: str) -> "tuple[Predict, list[str]]":
+    def repeatable(self, model: Policy, fingerprint: str) -> "tuple[Predict, list[str]]":
         is_foreign = self.prefix is not None and self.prefix_from not in (None, fingerprint)
         noise = model.draw_noise() if self.noise is None else self.noise
         task = self.model_copy(update={"noise": noise, "prefix": None if is_foreign else self.prefix})
@@ -204,6 +204,15 @@ class PolicyKind(Kind[PolicySpec]):
 
     def scorer(self) -> Scorer:
         return ActionScorer(self.spec)
+
+    def spec_against(self, reference: Bundle) -> PolicySpec:
+        ours, theirs = self.spec.action, reference.spec_of(PolicySpec).action
+        if (theirs.rows, theirs.size) != (ours.rows, ours.size):
+            raise BundleError(
+                f"--reference: {reference.folder} gives {theirs.rows} rows of {theirs.size} joints, "
+                f"and this gives {ours.rows} of {ours.size}"
+            )
+        return self.spec
 
     def measure_baselines(self, model: Policy, cases: Sequence[Case], progress: Progress) -> SensitivityBaselines:
         return measure_baselines(model, cases, progress)

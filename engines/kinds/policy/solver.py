@@ -107,7 +107,7 @@ class Integrator(LoopUpdate):
     def compute(self, tensors: Tensors) -> Tensors:
         actions, step, weights = tensors["noisy_actions"], tensors["step"], tensors["guidance_weights"]
         increment = self._step_size * tensors["velocity"]
-        if weights.any():
+        if np.count_nonzero(weights):
             finished = actions + self._remaining[step] * increment
             increment += self._gains[step] * weights * (tensors["guidance_target"] - finished)
         return {"next_actions": actions + increment, "next_step": step + 1}

@@ -104,7 +104,7 @@ class SegmentationKind(Kind[SegmentationSpec]):
     def scorer(self) -> Scorer:
         return _MaskScorer()
 
-    def held_to(self, reference: Bundle) -> SegmentationSpec:
+    def spec_against(self, reference: Bundle) -> SegmentationSpec:
         if (labels := reference.spec_of(SegmentationSpec).labels) != self.spec.labels:
             raise BundleError(
                 f"--reference: {reference.folder} has the labels {listing(labels or ())}, and this has others"

@@ -43,8 +43,7 @@ class _Entries(BaseModel, strict=True):
 
 def read_prompts(entries: object) -> list[ObjectPrompt]:
     """The prompts in a message. The model checks them against the frame."""
-    where = "expected points as (x, y) and a box as (left, top, right, bottom)"
-    fields: list[Any] = parse(_Entries, {"prompts": entries}, where, PromptError).prompts or []
+    fields: list[Any] = parse(_Entries, {"prompts": entries}, "the request", PromptError).prompts or []
     return [
         ObjectPrompt(each.points or (), each.background or (), each.box and tuple(each.box), each.label)
         for each in fields

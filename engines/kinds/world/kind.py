@@ -28,8 +28,7 @@ from taktd.engines.kinds.cases import (
 )
 from taktd.engines.kinds.images import tabletop
 from taktd.engines.kinds.inputs import RawObservation, names_sent
-from taktd.engines.kinds.world.inputs import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENCES
-from taktd.engines.kinds.world.model import WorldModel
+from taktd.engines.kinds.world.model import MAX_CLIP_FRAMES, MAX_HORIZON, MAX_SEQUENCES, WorldModel
 from taktd.engines.kinds.world.spec import Vector, WorldSpec
 from taktd.engines.progress import Progress, quiet
 from taktd.engines.stepping import Steps
@@ -167,7 +166,7 @@ class WorldKind(Kind[WorldSpec]):
     def scorer(self) -> Scorer:
         return _LatentScorer()
 
-    def held_to(self, reference: Bundle) -> WorldSpec:
+    def spec_against(self, reference: Bundle) -> WorldSpec:
         """Latents that are held to the reference's mean the same, so the policies that read those may read these."""
         latent = self.spec.latent.model_copy(update={"space": reference.spec_of(WorldSpec).latent.space})
         return self.spec.model_copy(update={"latent": latent})

@@ -1,5 +1,6 @@
-"""World models at run time."""
+"""World models at run time, and the checks on what a request gives one before any of it is computed."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,16 +10,23 @@ import numpy as np
 from taktd.engines.arrays import Array, Floats, Shape, Tensors
 from taktd.engines.backends.executor import Executor, StageTensor, StageTensors
 from taktd.engines.bundle.manifest import Role
-from taktd.engines.errors import InputError, UnsupportedError
+from taktd.engines.errors import ActionsError, InputError, LatentError, TooLargeError, UnsupportedError, listing
 from taktd.engines.kinds.base import Model
 from taktd.engines.kinds.cases import Case
-from taktd.engines.kinds.inputs import ImageSize, RawObservation
-from taktd.engines.kinds.world import inputs
-from taktd.engines.kinds.world.spec import Dynamics, WorldSpec
+from taktd.engines.kinds.images import fitted
+from taktd.engines.kinds.inputs import ImageSize, RawObservation, as_frame, check_numbers
+from taktd.engines.kinds.world.spec import Dynamics, WorldCamera, WorldSpec
 from taktd.engines.stepping import Step, Steps
 
+MAX_HORIZON, MAX_SEQUENCES, MAX_CLIP_FRAMES = 256, 1024, 257
+MAX_RESULT_BYTES = 32 * 2**20
+"""As much as one array of the protocol holds."""
 HISTORY, NEXT = "history", "next_"
 """The input `history…` is the stage's own last `next_history…`, and zeros at first."""
+
+
+def as_levels(pixels: Floats) -> Array:
+    return np.rint(pixels).clip(0, 255).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -50,33 +58,33 @@ class WorldModel(Model):
 
     def encoding(self, raw: RawObservation) -> Steps[Floats]:
         """One latent. A clip gives several, along a first axis."""
-        observation = inputs.check_observation(raw, self.spec)
-        clip, stream = inputs.clip_in(observation, self.spec), _Stream(self.executor, "encoder", "latent")
+        observation = _check_observation(raw, self.spec)
+        clip, stream = _clip_in(observation, self.spec), _Stream(self.executor, "encoder", "latent")
         latents = []
         for moment in [observation] if clip is None else [{self.spec.cameras[0].name: frame} for frame in clip]:
             yield Step.sized("resize", sum(value.size for value in moment.values()))
-            latents += yield from stream.push({**inputs.encoder_tensors(moment, self.spec)})
+            latents += yield from stream.push({**_encoder_tensors(moment, self.spec)})
         return self._finite("latents", latents[0][0] if clip is None else np.concatenate(latents))
 
     def imagining(self, start: RawObservation | Array | str, actions: Array | str, with_frames: bool) -> Steps[Rollout]:
         """From an observation or a latent."""
         dynamics = self._dynamics()
-        checked = inputs.check_actions(actions, dynamics)
-        inputs.check_result_size("latents", (*checked.shape[:-1], *self.spec.latent.shape), 4)
+        checked = _check_actions(actions, dynamics)
+        _check_result_size("latents", (*checked.shape[:-1], *self.spec.latent.shape), 4)
         if with_frames:
             self._check_frames(checked.shape[:-1])
         if isinstance(start, Mapping):
             latent = yield from self.encoding(start)
         else:
-            latent = inputs.check_latents(start, self.spec, more_axes=0)
+            latent = _check_latents(start, self.spec, more_axes=0)
         rollout = yield from self._rolling_out(latent, checked, dynamics)
         return replace(rollout, frames=(yield from self.decoding(rollout.latents))) if with_frames else rollout
 
-    def decoding(self, value: Array | str, convert: Callable[[Floats], Array] = inputs.as_levels) -> Steps[Array]:
+    def decoding(self, value: Array | str, convert: Callable[[Floats], Array] = as_levels) -> Steps[Array]:
         """A frame for each latent. A video model takes several as one clip, and gives all of its frames."""
         self._decoded_size()
         per_latent, rank = self.spec.frames_per_latent, len(self.spec.latent.shape)
-        latents = inputs.check_latents(value, self.spec, more_axes=1 if per_latent else 2)
+        latents = _check_latents(value, self.spec, more_axes=1 if per_latent else 2)
         leading = latents.shape[:-rank]
         shape = self._check_frames((1 + (leading[0] - 1) * per_latent,) if per_latent and leading else leading)
         stream, frames = _Stream(self.executor, "decoder", "pixels"), []
@@ -117,7 +125,7 @@ class WorldModel(Model):
 
     def _check_frames(self, leading: tuple[int, ...]) -> tuple[int, ...]:
         size = self._decoded_size()
-        inputs.check_result_size("frames", shape := (*leading, size.height, size.width, 3), 1)
+        _check_result_size("frames", shape := (*leading, size.height, size.width, 3), 1)
         return shape
 
     def _dynamics(self) -> Dynamics:
@@ -182,3 +190,78 @@ def _histories(executor: Executor, role: Role) -> list[str]:
         for name, shape in loaded.inputs.items()
         if name.startswith(HISTORY) and loaded.outputs.get(NEXT + name) == shape
     ]
+
+
+def _check_observation(raw: RawObservation, spec: WorldSpec) -> dict[str, Array]:
+    """By the model's names. Entries that it does not read are left out, since they are usually a policy's."""
+    renamed = {spec.rename.get(name, name): value for name, value in raw.items()}
+    if missing := [name for name in spec.input_names if name not in renamed]:
+        raise InputError(f"the observation lacks {listing(missing)}; got {listing(raw)}")
+    checked = {vector.name: check_numbers(vector.name, renamed[vector.name], (vector.size,)) for vector in spec.vectors}
+    for camera in spec.cameras:
+        if isinstance(value := renamed[camera.name], str):
+            raise InputError(f"{camera.name!r}: expected an array, got text")
+        checked[camera.name] = value
+    return checked
+
+
+def _clip_in(observation: dict[str, Array], spec: WorldSpec) -> Array | None:
+    """A video model's frames, if they came with an axis of time."""
+    if not spec.frames_per_latent or (clip := observation[spec.cameras[0].name]).ndim != 4:
+        return None
+    if not 0 < len(clip) <= MAX_CLIP_FRAMES or (len(clip) - 1) % spec.frames_per_latent:
+        examples = ", ".join(str(1 + count * spec.frames_per_latent) for count in range(3))
+        raise InputError(
+            f"{spec.cameras[0].name!r}: expected a clip of {examples}, … frames, up to {MAX_CLIP_FRAMES}; "
+            f"got {len(clip)}. The frames beyond such a number would be lost."
+        )
+    _check_result_size("latents", (1 + len(clip) // spec.frames_per_latent, *spec.latent.shape), 4)
+    return clip
+
+
+def _encoder_tensors(observation: dict[str, Array], spec: WorldSpec) -> Tensors:
+    def frame(camera: WorldCamera) -> Array:
+        return fitted(camera.name, as_frame(camera.name, observation[camera.name]), camera)
+
+    tensors: Tensors = {f"frame{index}": frame(camera) for index, camera in enumerate(spec.cameras)}
+    return tensors | {f"vector{index}": observation[vector.name][None] for index, vector in enumerate(spec.vectors)}
+
+
+def _check_latents(value: Array | str, spec: WorldSpec, more_axes: int) -> Floats:
+    shape = tuple(spec.latent.shape)
+    found = () if isinstance(value, str) else value.shape
+    if found[-len(shape) :] != shape or len(found) > len(shape) + more_axes or 0 in found:
+        wanted = f"one latent of shape {shape}" + (", or several along leading axes" if more_axes else "")
+        raise LatentError(f"expected {wanted}; got {_described(value)}. Is it from another model?")
+    try:
+        return check_numbers("latent", value, found)
+    except InputError as error:
+        raise LatentError(str(error)) from None
+
+
+def _check_actions(value: Array | str, dynamics: Dynamics) -> Floats:
+    size, found = dynamics.action.size, () if isinstance(value, str) else value.shape
+    if len(found) not in (2, 3) or found[-1] != size:
+        raise ActionsError(
+            f"expected actions of shape (steps, {size}) or (sequences, steps, {size}), got {_described(value)}"
+        )
+    if not 1 <= found[-2] <= MAX_HORIZON:
+        raise ActionsError(f"expected a horizon of 1 to {MAX_HORIZON} steps, got {found[-2]}")
+    if not 1 <= math.prod(found[:-2]) <= MAX_SEQUENCES:
+        raise ActionsError(f"expected 1 to {MAX_SEQUENCES} action sequences, got {found[0]}")
+    try:
+        return check_numbers("actions", value, found)
+    except InputError as error:
+        raise ActionsError(str(error)) from None
+
+
+def _check_result_size(what: str, shape: tuple[int, ...], bytes_each: int) -> None:
+    if math.prod(shape) * bytes_each > MAX_RESULT_BYTES:
+        raise TooLargeError(
+            f"the {what} would have the shape {shape}, which is over the limit of {MAX_RESULT_BYTES // 2**20} MiB. "
+            "Ask for fewer at a time."
+        )
+
+
+def _described(value: Array | str) -> str:
+    return "text" if isinstance(value, str) else f"the shape {value.shape}"

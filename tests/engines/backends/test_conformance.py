@@ -21,7 +21,7 @@ from support import (
     training_statistic,
 )
 from support.gpu import GPU_BACKENDS, LOWER_PRECISIONS, TOY_OBSERVATION, toy_bundle
-from taktd.engines.backends.base import select_backend
+from taktd.engines.backends.base import BackendOptions, select_backend
 from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.backends.cuda.executor import MAX_PROGRAMS
 from taktd.engines.backends.registry import has_variant_for
@@ -46,7 +46,7 @@ def running(name, request):
     @contextmanager
     def loaded(*folders, **options):
         try:
-            backend = EmulatingBackend() if name == "emulation" else select_backend(name, **options)
+            backend = EmulatingBackend() if name == "emulation" else select_backend(name, BackendOptions(**options))
             bundles = [open_bundle(folder) for folder in folders]
             if not all(has_variant_for(bundle, name) for bundle in bundles):
                 pytest.skip(f"no variant for {name}")

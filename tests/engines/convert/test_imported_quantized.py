@@ -10,13 +10,13 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 from support import DATA, ROOT, STATE, TOP, assert_refused, taktd
-from support.gpu import TOY_MANIFEST, UNJUDGED, loaded_on, save_onnx
+from support.gpu import TOY_MANIFEST, UNJUDGED, loaded_on, save_onnx, toy_bundle
 from support.model import FRAME, toy_pair
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.registry import variant_for
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
-from taktd.engines.errors import CheckpointError
+from taktd.engines.errors import BundleError, CheckpointError
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.loaded import load_bundle
 
@@ -107,3 +107,17 @@ def test_a_policy_in_two_files_keeps_its_solver(tmp_path):
 def test_a_bundle_of_format_version_2_leaves_no_float_graph_behind(tmp_path):
     bundle = quantized(DATA / "bundle_v2", tmp_path / "half", "fp16")
     assert {name.partition("/")[0] for name in bundle.manifest.files} == {"fp16", "cases"}
+
+
+def test_a_reference_judges_the_float32_graph_too(manifest, tmp_path):
+    whole, other = convert(manifest, tmp_path / "whole")[0], toy_bundle(tmp_path / "other")
+    bundle = quantized(manifest, tmp_path / "small", reference=whole.folder)
+    assert {case.answers_from for case in bundle.manifest.cases} == {"reference"}
+    for options, phrase in [
+        ({"reference": other}, "toy.onnx is too far from the reference"),
+        ({"reference": whole.folder, "solver_steps": 1}, "Leave one of them out"),
+    ]:
+        with pytest.raises(CheckpointError, match=phrase):
+            quantized(manifest, tmp_path / "wrong", **options)
+    with pytest.raises(BundleError, match="gives 10 rows of 6 joints, and this gives 1 of 2"):
+        quantized(manifest, tmp_path / "wrong", reference=DATA / "bundle_v5")

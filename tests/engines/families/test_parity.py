@@ -19,7 +19,7 @@ from support import (
     load,
     make_bundle,
 )
-from taktd.engines.backends.base import select_backend
+from taktd.engines.backends.base import BackendOptions, select_backend
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.errors import InputError
 from taktd.engines.families.blocks import layers
@@ -124,7 +124,7 @@ def test_a_bundle_needs_nothing_outside_its_folder(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(("threads", "lanes"), [(1, 1), (2, 2), (3, 1)])
 def test_the_cameras_keep_their_order_however_the_threads_share_them(fp32_bundle, threads, lanes):
-    backend = select_backend("cpu", threads)
+    backend = select_backend("cpu", BackendOptions(threads=threads))
     assert backend.lanes_by_role(kind_of(open_bundle(fp32_bundle)).plan) == {"camera": lanes}
     observation, answers = lerobot_case()
     policy = load_bundle(open_bundle(fp32_bundle), backend).model
