@@ -13,11 +13,11 @@ from taktd.engines.convert.options import ConvertOptions, Target
 from taktd.engines.convert.stages import write_float_stages
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families import read_checkpoint
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.recipe import Recipe
 from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Progress
+from taktd.engines.repository import Repository
 
 StagesByTarget = dict[Target, list[Stage]]
 """A model's graphs as they come, before any is quantized. The first target's answer the cases."""

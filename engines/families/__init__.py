@@ -5,9 +5,9 @@ from collections.abc import Callable
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families import act, diffusion, keypoint_flow, pi, sam2, smolvla, tdmpc, wan_vae
 from taktd.engines.families.checkpoint.config import Hints
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.recipe import Recipe
 from taktd.engines.kinds.policy.spec import PolicySpec
+from taktd.engines.repository import Repository
 
 FAMILIES: dict[str, Callable[[Repository, Hints], Recipe]] = {
     "act": act.read,

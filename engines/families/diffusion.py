@@ -17,12 +17,12 @@ from taktd.engines.families.blocks.vision import RESNET_NUMBERED, ResNet, ResNet
 from taktd.engines.families.checkpoint.config import Hints, NoEffect, NormalizationMode, OnlyCamerasAndState
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import processors_without_text
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.spec import PolicySpec, Solver
+from taktd.engines.repository import Repository
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
 

@@ -18,11 +18,11 @@ from taktd.engines.families.checkpoint.processors import (
     TokenizerStep,
     embedded_normalizers,
 )
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.policy.spec import Images, Instruction, PolicySpec, Solver
+from taktd.engines.repository import Repository
 
 _NORM_EPS = 1e-5
 

@@ -25,12 +25,13 @@ from taktd.engines.families.blocks.vision import SiglipConfig, siglip
 from taktd.engines.families.checkpoint.config import FlowConfig, Hints, NoEffect
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import PREPROCESSOR, Processors, instruction_of, read_processors
-from taktd.engines.families.checkpoint.repository import Repository, read_tokenizer
+from taktd.engines.families.checkpoint.tokenizer import read_tokenizer
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.spec import Images, PolicySpec, Solver
+from taktd.engines.repository import Repository
 
 _VISION_HEADS = 16
 _ROTARY_WAVELENGTH = 10_000

@@ -31,12 +31,13 @@ from taktd.engines.families.checkpoint.processors import (
     instruction_of,
     read_processors,
 )
-from taktd.engines.families.checkpoint.repository import Repository, read_tokenizer
+from taktd.engines.families.checkpoint.tokenizer import read_tokenizer
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.spec import ALOHA_JOINT_COUNT, Images, PolicySpec, Solver
+from taktd.engines.repository import Repository
 
 _BACKBONE = "model.vlm_with_expert.vlm.model"
 """Where a checkpoint keeps the backbone's weights."""

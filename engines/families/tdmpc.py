@@ -22,13 +22,13 @@ from taktd.engines.families.checkpoint.processors import (
     embedded_normalizers,
     read_processors,
 )
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, latent_space_of
 from taktd.engines.graph.builder import Graph, Value
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.spec import Action
 from taktd.engines.kinds.world.spec import Dynamics, Latent, Vector, WorldCamera, WorldSpec
+from taktd.engines.repository import Repository
 
 _BATCH, _NORM_EPS = 32, 1e-5
 _KERNELS = (7, 5, 3, 3)

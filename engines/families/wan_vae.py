@@ -18,13 +18,13 @@ from taktd.engines.errors import CheckpointError
 from taktd.engines.families.blocks import layers
 from taktd.engines.families.blocks.inputs import normalized_frame
 from taktd.engines.families.checkpoint.config import Hints, NoEffect, Strict
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, latent_space_of
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.world.model import HISTORY, NEXT
 from taktd.engines.kinds.world.spec import Latent, WorldCamera, WorldSpec
+from taktd.engines.repository import Repository
 
 _MapShape = tuple[int, int, int]
 _StageBody = Callable[["_CausalLayers", Value], Value | Sequence[Value]]

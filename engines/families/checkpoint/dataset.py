@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field, PositiveFloat
 
 from taktd.engines.documents import parse, read_json
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.kinds.inputs import ActionSpace, ImageSize
+from taktd.engines.repository import Repository
 
 _INFO = "meta/info.json"
 _SPACE_BY_SUFFIX: dict[str, ActionSpace] = {".pos": "absolute", ".vel": "velocity"}

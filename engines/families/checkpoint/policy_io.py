@@ -21,9 +21,9 @@ from taktd.engines.families.checkpoint.dataset import (
     read_training_dataset,
 )
 from taktd.engines.families.checkpoint.processors import Normalizer, Processors, datasets_in, select_dataset
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.spec import Action, Camera, Images, PolicySpec, Scaling, Solver, State
+from taktd.engines.repository import Repository
 
 
 class PolicyIO:

@@ -16,10 +16,10 @@ from taktd.engines.bundle.schema import RelativePath
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.checkpoint.config import ACTION, Feature, NoEffect, NormalizationMode, PolicyConfig, Strict
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.kinds.inputs import Statistics
 from taktd.engines.kinds.policy.spec import Instruction, Scaling
+from taktd.engines.repository import Repository
 
 StatisticsTable = dict[str, dict[str, Array]]
 """Training statistics, by the feature's name and then the statistic's."""

@@ -15,7 +15,7 @@ from taktd.engines.arrays import Array, Floats
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.checkpoint.config import Hints, PolicyConfig
-from taktd.engines.families.checkpoint.repository import Repository
+from taktd.engines.repository import Repository
 
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _WEIGHTS, _ADAPTER, _ADAPTER_CONFIG = "model.safetensors", "adapter_model.safetensors", "adapter_config.json"

@@ -5,7 +5,6 @@ from functools import partial
 from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.checkpoint.config import Hints
-from taktd.engines.families.checkpoint.repository import Repository
 from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import Recipe, StageRecipe
 from taktd.engines.families.sam2.config import PreprocessorConfig, Sam2Config
@@ -13,6 +12,7 @@ from taktd.engines.families.sam2.decoder import MAX_POINTS, prompt_graph
 from taktd.engines.families.sam2.hiera import image_stages
 from taktd.engines.kinds.inputs import ImageSize, Picture
 from taktd.engines.kinds.segmentation.spec import Prompting, SegmentationSpec
+from taktd.engines.repository import Repository
 
 _UNUSED = (
     # The video tracker.

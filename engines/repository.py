@@ -1,4 +1,4 @@
-"""The files of a local folder or a Hugging Face repository, and the tokenizer among them."""
+"""The files of a local folder or a Hugging Face repository."""
 
 import re
 from pathlib import Path
@@ -8,10 +8,6 @@ from taktd.engines.documents import read_json
 from taktd.engines.errors import CheckpointError
 
 _REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# The tokenizer classes that are understood.
-_AS_SAVED = ("PreTrainedTokenizerFast", "TokenizersBackend")
-_GEMMA = ("GemmaTokenizer", "GemmaTokenizerFast")
-_GPT2 = ("GPT2Tokenizer", "GPT2TokenizerFast")
 
 
 class Repository:
@@ -64,37 +60,3 @@ class Repository:
         # Later files come from the same commit, even if training pushes a new one meanwhile.
         self._revision = path.parents[filename.count("/")].name
         return path
-
-
-def read_tokenizer(source: Repository) -> dict[str, Any]:
-    """The contents of a tokenizer.json that gives the ids that transformers 5 gives."""
-    definition = source.json("tokenizer.json") | {"padding": None, "truncation": None}
-    settings = source.json("tokenizer_config.json")
-    tokenizer_class = settings.get("tokenizer_class")
-    if tokenizer_class in _GPT2:
-        # transformers keeps the vocabulary and rebuilds the rest. That drops SmolVLM2's rule for
-        # digits, and so changes the ids of an instruction such as "move to  42".
-        prefix_space = bool(settings.get("add_prefix_space"))
-        definition["normalizer"] = None
-        definition["pre_tokenizer"] = {
-            "type": "ByteLevel",
-            "add_prefix_space": prefix_space,
-            "trim_offsets": True,
-            "use_regex": True,
-        }
-    elif tokenizer_class in _GEMMA:
-        # The same, and here it keeps tokenizer.json's way of adding <bos>, whatever the settings say.
-        definition["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-        definition["pre_tokenizer"] = None
-        definition["model"] = (definition.get("model") or {}) | {
-            "fuse_unk": True,
-            "byte_fallback": True,
-            "dropout": None,
-        }
-        settings = {"split_special_tokens": settings.get("split_special_tokens")}
-    elif tokenizer_class not in _AS_SAVED:
-        raise CheckpointError(f"{source.name}: tokenizer_class {tokenizer_class!r} is not supported")
-    for option in ("add_bos_token", "add_eos_token", "split_special_tokens"):
-        if settings.get(option):
-            raise CheckpointError(f"{source.name}: {option} in tokenizer_config.json is not supported")
-    return definition
