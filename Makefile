@@ -57,6 +57,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --config-file plugins/lerobot/pyproject.toml
 	$(BIN)/lint-imports
 
 wheel-check: $(VENV)/.installed-dev
@@ -85,10 +86,11 @@ $(VENV)/.installed-gpu: $(VENV)/.installed
 	-PATH="$$PATH:/usr/local/cuda/bin" $(BIN)/python -m pip install --quiet --editable '.[pycuda]'
 
 # Without the constraints: LeRobot needs an older NumPy.
-$(VENV)-export/.installed: pyproject.toml
+$(VENV)-export/.installed: pyproject.toml plugins/lerobot/pyproject.toml
 	$(LEROBOT_PYTHON) -m venv $(VENV)-export
 	$(VENV)-export/bin/python $(UPGRADE_PIP)
-	$(VENV)-export/bin/python -m pip install --quiet --editable '.[export,lerobot]' 'lerobot[feetech]==0.6.1' torch==2.11.0 pytest pytest-timeout
+	$(VENV)-export/bin/python -m pip install --quiet --editable '.[dataset,export,lerobot]' --editable plugins/lerobot \
+		'lerobot[diffusion,feetech,peft,pusht,smolvla,training]==0.6.1' torch==2.11.0 pytest pytest-timeout
 	touch $@
 
 $(VENV)/.vendor-apis: $(VENV)/.installed tools/hardware/vendor_apis.py

@@ -15,8 +15,8 @@ from lerobot.envs import make_env, make_env_config, make_env_pre_post_processors
 from lerobot.policies import get_policy_class, make_policy, make_pre_post_processors
 from lerobot.policies.rtc import RTCConfig
 from lerobot.scripts.lerobot_eval import rollout
-
 from lerobot_policy_taktd import TaktdConfig
+
 from support import ROOT, STATE, TOP, WRIST, copy_checkpoint, make_bundle, unused_endpoint
 from support.family import copy_family
 from taktd.robots import RequestError, UnavailableError
