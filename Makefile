@@ -73,7 +73,7 @@ $(VENV)/.installed-sim: $(VENV)/.installed
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(INSTALL) '.[dev,rtx,sim]'
+	$(INSTALL) '.[dataset,dev,rtx,sim]'
 	touch $@
 
 # This file is never made, so that an extra which failed is tried again.

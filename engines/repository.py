@@ -7,7 +7,7 @@ from typing import Any
 from taktd.engines.documents import read_json
 from taktd.engines.errors import CheckpointError
 
-_REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+REPOSITORY_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Repository:
@@ -23,7 +23,7 @@ class Repository:
         self._revision = revision
         if Path(name).expanduser().is_file():
             raise CheckpointError(f"{name} is a file. Give the folder that holds it.")
-        if self.folder is None and not _REPOSITORY_ID.fullmatch(name):
+        if self.folder is None and not REPOSITORY_ID.fullmatch(name):
             raise CheckpointError(f"{name} is neither a folder nor a Hugging Face id (owner/name)")
 
     def find(self, filename: str) -> Path | None:

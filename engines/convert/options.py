@@ -33,6 +33,11 @@ class ConvertOptions:
     """A float32 bundle whose answers the model is held to."""
     policies: tuple[Path, ...] = ()
     """Those that read this world model's latents, and whose actions must hold."""
+    against: str | None = None
+    """A checkpoint whose answers LeRobot is to give."""
+    lerobot_python: Path | None = None
+    uses_training_data: bool = True
+    """Whether the training dataset, if it is here, stands in for cases and calibration that are not given."""
     static_scales: bool = False
     """For a GPU's INT8: one calibrated float32 scale for each product, instead of a scale for each token."""
 

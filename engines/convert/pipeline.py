@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +21,22 @@ from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, writ
 from taktd.engines.convert.imported.marking import marked_stages
 from taktd.engines.convert.imported.model_file import backend_to_run, backends_for
 from taktd.engines.convert.options import ConvertOptions
-from taktd.engines.convert.sources import Source, StagesByTarget, open_source
+from taktd.engines.convert.sources import COMPARED, Source, StagesByTarget, open_source
 from taktd.engines.convert.stages import remove_other_graphs, take_fewer_steps, with_fewer_steps
 from taktd.engines.convert.variants import make_variants, variant_as_given
 from taktd.engines.convert.verifier import VariantVerifier
-from taktd.engines.errors import CheckpointError, listing
+from taktd.engines.errors import CaseError, CheckpointError, listing
 from taktd.engines.kinds.base import Kind, Model
 from taktd.engines.kinds.cases import Case, Report
 from taktd.engines.kinds.registry import kind_for, open_bundle
 from taktd.engines.kinds.world.kind import load_encoder
 from taktd.engines.progress import Progress, announced, quiet
-from taktd.engines.verify.cases import CaseSelection, select_cases, store_cases
+from taktd.engines.verify.cases import store_cases
+from taktd.engines.verify.dataset.info import is_dataset
 from taktd.engines.verify.loaded import compare, completed_by
+from taktd.engines.verify.proof import LeRobotSetup, running_lerobot
 from taktd.engines.verify.run import check_reference, load_reference, unchecked, verify_policies_on
+from taktd.engines.verify.selection import CaseSelection, select_cases
 
 UNCHECKED = (
     "No case came with an answer, so nothing has shown that the manifest matches training. --cases DIR checks that."
@@ -64,6 +68,10 @@ class _Conversion:
             raise CheckpointError("--for goes with a lower --precision. As they are, the graphs serve every device.")
         if options.reference and options.solver_steps:
             raise CheckpointError("fewer --solver-steps give other answers than a --reference. Leave one of them out.")
+        if options.against and options.reference:
+            raise CheckpointError("--against and --reference both give the answers. Leave one of them out.")
+        self._judge: str | None = None
+        """The release of LeRobot that has answered the cases."""
         if options.policies and recipe.spec.kind != "world":
             raise CheckpointError("--policy goes with a world model. Leave it out.")
         self._precision: Precision = options.precision if options.quantizes else recipe.precision
@@ -112,27 +120,43 @@ class _Conversion:
         return manifest, report
 
     def _select_cases(self) -> CaseSelection:
-        """With the reference's answers, where the user's own cases have none."""
+        """With LeRobot's answers, or with the reference's where the user's own cases have none."""
         source, options = self._source, self._options
         kind = kind_for(self._kind.spec, self._folder)  # Its own, so that a tokenizer that it loads does not stay.
-        chosen = select_cases(
-            kind,
-            options.cases or self._reference or source.bundle,
-            options.calibration,
-            calibrates=options.quantizes,
-            answers_from=source.recipe.answers_from,
-        )
+        chosen = self._read_cases(kind)
         self._notes += chosen.notes
-        if options.cases and source.needs_answers and not any(map(kind.is_answered, chosen.stored)):
+        if options.against:
+            setup = LeRobotSetup(options.against, options.lerobot_python, options.hints.backbone, options.hints.base)
+            with running_lerobot(kind, setup, self._progress) as lerobot:
+                self._judge = f"LeRobot {lerobot.version}"
+                asked = announced(chosen.stored, "Asking LeRobot", self._progress)
+                return replace(chosen, stored=[lerobot.answered(case) for case in asked])
+        if self._reference:
+            encoders = [source.recipe.encoder] if source.recipe.encoder else []
+            judge = load_reference(kind, self._reference, CpuBackend(), encoders).model
+            cases = chosen.stored if options.cases else [replace(case, answers={}) for case in chosen.stored]
+            asked = announced(cases, "Asking the reference", self._progress)
+            return replace(chosen, stored=[completed_by(kind, judge, case, "reference") for case in asked])
+        has_files = options.cases and not is_dataset(options.cases)
+        if has_files and source.needs_answers and not any(map(kind.is_answered, chosen.stored)):
             lacking = "'noise'" if "action" in chosen.stored[0].answers else "'action'"
             raise CheckpointError(f"--cases: the first cases in {options.cases} lack {lacking}, so they check nothing.")
-        if self._reference is None:
-            return chosen
-        encoders = [source.recipe.encoder] if source.recipe.encoder else []
-        judge = load_reference(kind, self._reference, CpuBackend(), encoders).model
-        cases = chosen.stored if options.cases else [replace(case, answers={}) for case in chosen.stored]
-        asked = announced(cases, "Asking the reference", self._progress)
-        return replace(chosen, stored=[completed_by(kind, judge, case, "reference") for case in asked])
+        return chosen
+
+    def _read_cases(self, kind: Kind[Any]) -> CaseSelection:
+        source, options = self._source, self._options
+        cases = options.cases or self._reference or source.bundle
+        select = partial(select_cases, kind, calibrates=options.quantizes, answers_from=source.recipe.answers_from)
+        wants_data = not options.calibration if options.quantizes else not cases
+        if wants_data and options.uses_training_data and (dataset := source.training_dataset()):
+            self._progress(f"Reading the training dataset {dataset}")
+            try:
+                chosen = select(cases, dataset) if options.quantizes else select(dataset, options.calibration)
+                self._notes.append(f"Used the training dataset {dataset.name}. --no-training-data leaves it out.")
+                return chosen
+            except CaseError as error:
+                self._notes.append(f"The training dataset was not used: {error}")
+        return select(cases, options.calibration)
 
     def _backends_as_given(self, stages: Sequence[Stage]) -> list[str]:
         backends, notes = backends_for(stages, self._folder, self._precision, self._source.name)
@@ -162,11 +186,20 @@ class _Conversion:
         is_exact = not (self._stays_as_given or self._reference)
         limits = self._kind.default_limits("fp32") if is_exact else self._limits
         report = compare(self._kind, model, announced(cases, "Comparing with the cases", self._progress), limits)
-        if not report.passed:
-            problem = "is too far from the reference" if self._reference else "does not give the answers in --cases"
-            advice = report.advice if self._reference else self._source.advice
-            wider = "" if is_exact else " --tolerance accepts more."
-            raise CheckpointError(f"{self._source.name} {problem}: {'; '.join(report.failures)}. {advice}{wider}")
+        if self._judge and report.passed:
+            self._notes.append(f"{COMPARED} {self._judge} on {len(cases)} cases, before quantizing: {report.summary}.")
+        if report.passed:
+            return
+        problem, advice = "does not give the answers in --cases", self._source.advice
+        if self._reference:
+            problem, advice = "is too far from the reference", report.advice
+        elif self._judge:
+            problem = f"does not give the answers of {self._judge} for {self._options.against}"
+            advice = (
+                "Check that this is the same checkpoint, and that --lerobot-python has the release that trained it."
+            )
+        wider = "" if is_exact else " --tolerance accepts more."
+        raise CheckpointError(f"{self._source.name} {problem}: {'; '.join(report.failures)}. {advice}{wider}")
 
     def _take_fewer_steps(self, verifier: VariantVerifier, stages: StagesByTarget) -> VariantVerifier:
         if self._final_spec == self._kind.spec:

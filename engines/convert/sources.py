@@ -18,6 +18,10 @@ from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Progress
 from taktd.engines.repository import Repository
+from taktd.engines.verify.dataset.info import dataset_files, training_files
+
+COMPARED = "Compared with"
+"""The start of the note on a proof, which a bundle that is made from this one keeps."""
 
 StagesByTarget = dict[Target, list[Stage]]
 """A model's graphs as they come, before any is quantized. The first target's answer the cases."""
@@ -39,6 +43,10 @@ class Source(ABC):
     def __init__(self, options: ConvertOptions) -> None:
         self.options = options
 
+    def training_dataset(self) -> Path | None:
+        """The folder of the dataset that it was trained on, if that is on this machine with its rows."""
+        return None
+
     def write_files(self, folder: Path) -> None:
         """Write the files that the spec names, which reading a case may need."""
         while self.recipe.documents:  # They are let go, since a large tokenizer takes over 100 MB.
@@ -56,7 +64,16 @@ class CheckpointSource(Source):
 
     def __init__(self, location: str, options: ConvertOptions) -> None:
         super().__init__(options)
-        self.recipe, self.name = read_checkpoint(Repository(location), options.hints), location
+        self._files = Repository(location)
+        self.recipe, self.name = read_checkpoint(self._files, options.hints), location
+
+    def training_dataset(self) -> Path | None:
+        named = self.options.hints.dataset
+        try:
+            folder = (dataset_files(named) if named else training_files(self._files)).folder
+        except CheckpointError:  # The recipe's notes say why.
+            return None
+        return folder if folder and (folder / "data").is_dir() else None
 
     def write_graphs(self, folder: Path, progress: Progress) -> StagesByTarget:
         """The CPU's graphs are built even for a GPU: they give the answers that its own are held to."""
@@ -112,6 +129,7 @@ class BundleSource(Source):
         if isinstance(manifest.spec, PolicySpec) and manifest.spec.encoder:
             raise CheckpointError(f"{folder} needs an encoder, which only its .toml manifest names. Convert that.")
         notes = [f"Made from the fp32 bundle {self.bundle.fingerprint}."]
+        notes += [note for note in manifest.notes if note.startswith(COMPARED) and not options.against]
         self.recipe, self.name = Recipe(manifest.family, manifest.spec, [], None, notes), manifest.source
 
     def write_files(self, folder: Path) -> None:

@@ -16,8 +16,8 @@ from taktd.engines.graph.tensorrt_rules import FIRST_WITH_FP4, OLDEST, violation
 from taktd.engines.kinds.base import Kind, Model
 from taktd.engines.kinds.cases import Case, Report
 from taktd.engines.progress import Progress, announced
-from taktd.engines.verify.cases import CaseSelection
 from taktd.engines.verify.loaded import answered_by, compare
+from taktd.engines.verify.selection import CaseSelection
 
 
 @dataclass(frozen=True)

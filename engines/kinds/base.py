@@ -175,6 +175,11 @@ class Kind(ABC, Generic[SpecT]):
         """The input that a picture stands for, if a picture alone makes a case."""
         return None
 
+    @property
+    def history_ticks(self) -> int | None:
+        """Of how many ticks a case holds the inputs, on a first axis. None if they have no such axis."""
+        return None
+
     @abstractmethod
     def case_from(self, name: str, arrays: Tensors) -> Case:
         """The case that a file's arrays make."""

@@ -1,9 +1,10 @@
 """A bundle loaded on a backend, and the comparison of any model with the reference outputs in its cases."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from taktd.engines.arrays import Tensors
 from taktd.engines.backends.base import Backend
 from taktd.engines.bundle.manifest import AnswerSource, Calibration, ErrorLimits, Variant
 from taktd.engines.bundle.store import Bundle
@@ -14,6 +15,8 @@ from taktd.engines.kinds.registry import kind_of
 from taktd.engines.kinds.world.kind import load_encoder
 from taktd.engines.progress import Progress, quiet
 from taktd.engines.verify.cases import stored_cases
+
+OnAnswer = Callable[[Case, Tensors], None]
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class LoadedBundle:
     limits: ErrorLimits
     encoder: Bundle | None
 
-    def verify(self, cases: Iterable[Case]) -> Report:
-        return compare(self.kind, self.model, cases, self.limits, self.variant.calibration)
+    def verify(self, cases: Iterable[Case], on_answer: OnAnswer | None = None) -> Report:
+        return compare(self.kind, self.model, cases, self.limits, self.variant.calibration, on_answer)
 
     def self_test(self) -> Report:
         """Replay the stored cases, which also warms the model up and times its stages. Raises unless they pass."""
@@ -68,15 +71,22 @@ def load_bundle(
 
 
 def compare(
-    kind: Kind[Any], model: Model, cases: Iterable[Case], limits: ErrorLimits, calibration: Calibration | None = None
+    kind: Kind[Any],
+    model: Model,
+    cases: Iterable[Case],
+    limits: ErrorLimits,
+    calibration: Calibration | None = None,
+    on_answer: OnAnswer | None = None,
 ) -> Report:
     """Run the cases, and hold the answers to theirs."""
     scorer, results = kind.scorer(), []
     seen: Collection[str] = calibration.case_digests if calibration else ()
     for case in cases:
         scorer.check(case)
-        if not (figures := scorer.score(case, model.answer(case))):
+        if not (figures := scorer.score(case, found := model.answer(case))):
             raise no_answer(case)
+        if on_answer:
+            on_answer(case, found)
         results.append(CaseResult(case.name, figures, case.digest in seen))
     return scorer.report(results, limits)
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from taktd.runtime.cli.build import check_after_converting
-from taktd.runtime.cli.options import PoliciesOption, PrecisionChoice
+from taktd.runtime.cli.options import AgainstOption, LeRobotPythonOption, PoliciesOption, PrecisionChoice, check_against
 from taktd.runtime.cli.output import megabytes, print_line, progress
 from taktd.runtime.cli.verify import describe_errors
 
@@ -59,14 +59,19 @@ def convert(
     calibration: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR",
-            help="A flight recording, .npz observations, or pictures for a segmenter. Default: synthetic.",
+            metavar="DATASET|DIR",
+            help="A LeRobot dataset, a recording, .npz observations or pictures. Default: training's, or synthetic.",
         ),
     ] = None,
     cases: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Cases with the original model's answers, to check against and to store."),
+        typer.Option(metavar="DATASET|DIR", help="Cases to check and to store, with any answers of the original's."),
     ] = None,
+    against: AgainstOption = None,
+    lerobot_python: LeRobotPythonOption = None,
+    training_data: Annotated[
+        bool, typer.Option(help="Calibrate and judge on the training dataset, if it is on this machine.")
+    ] = True,
     dataset: Annotated[
         str | None, typer.Option(metavar="ID|DIR", help="The training dataset. Default: train_config.json's.")
     ] = None,
@@ -114,7 +119,9 @@ def convert(
     from taktd.engines.families.checkpoint.config import Hints
     from taktd.engines.kinds.policy.accuracy import blindness_warning
     from taktd.engines.kinds.registry import describe, kind_of
+    from taktd.engines.verify.run import not_compared
 
+    check_against(against, lerobot_python)
     if fps is not None and not 0 < fps < math.inf:
         raise typer.BadParameter(f"expected a rate above 0, got {fps}", param_hint="--fps")
     hints = Hints(
@@ -148,6 +155,9 @@ def convert(
         solver_steps=solver_steps,
         reference=reference,
         policies=tuple(policy or ()),
+        against=against,
+        lerobot_python=lerobot_python,
+        uses_training_data=training_data,
         static_scales=static_scales,
     )
     with progress() as announce:
@@ -160,6 +170,8 @@ def convert(
         f"for {', '.join(backends)}."
     )
     print_line(describe_errors(report, (case.answers_from for case in manifest.cases)))
+    if sentence := not_compared(written, [case.answers_from for case in manifest.cases]):
+        print_line(sentence)
     for warning in filter(None, [blindness_warning(manifest.yardsticks), *kind_of(written).warnings()]):
         print_line(f"Warning: {warning}")
     if "cpu" not in first.backends and not first.built_for:

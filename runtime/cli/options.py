@@ -53,6 +53,12 @@ PoliciesOption = Annotated[
         "--policy", metavar="BUNDLE", help="A policy that reads its latents, whose actions must hold. Repeatable."
     ),
 ]
+AgainstOption = Annotated[
+    str | None, typer.Option(metavar="CHECKPOINT", help="Let LeRobot give the answers, by running this checkpoint.")
+]
+LeRobotPythonOption = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="The Python that has LeRobot, for --against. Default: taktd's own.")
+]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads. Default: one per core.")]
 EncoderOption = Annotated[
     Path | None, typer.Option(metavar="BUNDLE", help="The world model whose latents this policy reads.")
@@ -70,6 +76,11 @@ ProfilesOption = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE", help="From `taktd energy calibrate`. Repeatable. Default: those that it has stored."),
 ]
+
+
+def check_against(against: str | None, lerobot_python: Path | None) -> None:
+    if lerobot_python and not against:
+        raise typer.BadParameter("it goes with --against CHECKPOINT", param_hint="--lerobot-python")
 
 
 def check_output(path: Path, flag: str) -> None:

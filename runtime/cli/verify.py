@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from taktd.runtime.cli.options import (
+    AgainstOption,
     BackendName,
     BackendOption,
     BundleArgument,
     EmulateFlag,
     EncoderOption,
+    LeRobotPythonOption,
     PoliciesOption,
     ThreadsOption,
+    check_against,
+    check_plot,
 )
 from taktd.runtime.cli.output import JsonFlag, figure, print_json, print_line, print_table, progress
 
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from taktd.engines.bundle.manifest import SensitivityBaselines
     from taktd.engines.kinds.cases import Report
     from taktd.engines.kinds.policy.accuracy import JointError
+    from taktd.engines.verify.demonstrations import Demonstrations
     from taktd.engines.verify.run import Verification
 
 _ACTION_FIGURES = ("action_max_sigma", "action_rms_sigma")
@@ -42,7 +47,12 @@ def verify(
     bundle: BundleArgument,
     cases: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="A folder of .npz cases, or a recording. Default: the bundle's own."),
+        typer.Option(metavar="DATASET|DIR", help="A dataset, a recording or .npz cases. Default: the bundle's own."),
+    ] = None,
+    against: AgainstOption = None,
+    lerobot_python: LeRobotPythonOption = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw each joint's chunks over a dataset's recorded actions.")
     ] = None,
     reference: Annotated[
         Path | None, typer.Option(metavar="BUNDLE", help="An fp32 bundle that answers the cases that have no answer.")
@@ -58,24 +68,38 @@ def verify(
     from taktd.engines.backends.base import BackendOptions
     from taktd.engines.backends.placement import Placement
     from taktd.engines.kinds.registry import open_bundle
-    from taktd.engines.verify.run import verify_bundle, verify_policies_on
+    from taktd.engines.verify.dataset.info import is_dataset
+    from taktd.engines.verify.proof import LeRobotSetup
+    from taktd.engines.verify.run import not_compared, verify_bundle, verify_policies_on
 
     opened = open_bundle(bundle)
     if (policy and opened.manifest.kind != "world") or (encoder and opened.manifest.kind != "policy"):
         raise typer.BadParameter("--policy goes with a world model, and --encoder with a policy", param_hint="BUNDLE")
+    check_against(against, lerobot_python)
+    if plot:
+        if not (cases and is_dataset(cases) and opened.manifest.kind == "policy"):
+            raise typer.BadParameter("it draws a policy's actions, and needs --cases DATASET", param_hint="--plot")
+        check_plot(plot)
+    setup = LeRobotSetup(against, lerobot_python) if against else None
 
     def measure(choice: "Choice") -> bool:
         """Answers that are off are the result here, and no reason to go on to the next backend."""
         with progress() as announce:
-            result = verify_bundle(bundle, choice.backend, cases, reference, announce, encoder)
+            result = verify_bundle(bundle, choice.backend, cases, reference, announce, encoder, setup)
             readers = verify_policies_on(opened, policy or [], choice.backend)
         failures = [failure for report in (result.report, *readers) for failure in report.failures]
+        caveat = not_compared(opened, result.answers_from)
+        if plot and result.demonstrations:
+            result.demonstrations.plot(plot, _model_labels(result, choice))
         if as_json:
-            print_json({"passed": not failures, "failures": failures} | _as_json(result, readers) | choice.summary)
+            verdict = {"passed": not failures, "failures": failures, "not_compared": caveat}
+            print_json(verdict | _as_json(result, readers) | choice.summary)
             return not failures
         _print_result(result, choice, has_reference=reference is not None)
         for folder, report in zip(policy or [], readers, strict=True):
             print_line(f"{folder} on these latents. {describe_errors(report, ['cases'])}")
+        if caveat:
+            print_line(caveat)
         print_line(f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
         return not failures
 
@@ -86,6 +110,7 @@ def verify(
 def _as_json(result: "Verification", readers: "list[Report]") -> dict[str, Any]:
     """A figure that was not measured is null. A world model's action errors are those of its --policy."""
     report, unmeasured = result.report, dict.fromkeys(["latent_drift", *result.report.limits])
+    shown = result.demonstrations
     return {
         **unmeasured,
         **{name: max((each.figures[name] for each in readers), default=None) for name in _ACTION_FIGURES},
@@ -97,6 +122,8 @@ def _as_json(result: "Verification", readers: "list[Report]") -> dict[str, Any]:
         "warnings": result.warnings,
         "yardsticks": result.baselines and result.baselines.model_dump(),
         "made_up_left_out": result.made_up_left_out,
+        "lerobot_version": result.lerobot_version,
+        "recorded_actions": shown and {"episodes": shown.episodes} | {k: asdict(v) for k, v in shown.errors().items()},
     }
 
 
@@ -112,12 +139,32 @@ def _print_result(result: "Verification", choice: "Choice", *, has_reference: bo
     print_made_up(result.made_up_left_out)
     if has_reference and "reference" not in result.answers_from:
         print_line("--reference was not used: every case has its own answer.")
+    if result.lerobot_version:
+        print_line(f"LeRobot {result.lerobot_version} gave them just now, in float32.")
+    if result.demonstrations:
+        _print_demonstrations(result.demonstrations, _model_labels(result, choice))
     if result.baselines:
         _print_baselines(report, result.baselines)
     for note in result.notes:
         print_line(note)
     for warning in result.warnings:
         print_line(f"Warning: {warning}")
+
+
+def _model_labels(result: "Verification", choice: "Choice") -> dict[str, str]:
+    judge = "LeRobot" if result.lerobot_version else "the reference"
+    return {"float32": f"float32, {judge}", "this": f"{choice.summary['precision']}, this bundle"}
+
+
+def _print_demonstrations(shown: "Demonstrations", labels: dict[str, str]) -> None:
+    errors = shown.errors()
+    rows = [
+        [joints[0].name, *(f"{figure(joint.rms_error)} ({figure(joint.rms_sigma)} σ)" for joint in joints)]
+        for joints in zip(*(error.joints for error in errors.values()), strict=True)
+    ]
+    rows.append(["all", *(f"{figure(error.action_rms_sigma)} σ" for error in errors.values())])
+    print_line(f"\nRMS distance from the recorded actions of {len(shown.episodes)} held-out episodes. It has no limit.")
+    print_table(["joint", *(labels[model] for model in errors)], rows)
 
 
 def _print_baselines(report: "Report", baselines: "SensitivityBaselines") -> None:

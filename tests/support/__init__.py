@@ -41,7 +41,17 @@ def copy_checkpoint(name, destination):
     return destination
 
 
-def make_bundle(checkpoint, *, precision="fp32", cases=None, calibration=None, only_for="cpu", tolerance=None, **hints):
+def make_bundle(
+    checkpoint,
+    *,
+    precision="fp32",
+    cases=None,
+    calibration=None,
+    only_for="cpu",
+    tolerance=None,
+    training_data=True,
+    **hints,
+):
     destination = checkpoint.with_name(f"bundle-{precision}")
     options = ConvertOptions(
         precision,
@@ -52,6 +62,7 @@ def make_bundle(checkpoint, *, precision="fp32", cases=None, calibration=None, o
         hints=Hints(**hints),
         only_for=only_for,
         times_kernels=False,
+        uses_training_data=training_data,
     )
     return convert(str(checkpoint), destination, options)[0]
 

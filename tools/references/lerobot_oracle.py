@@ -3,7 +3,6 @@
 Needs Python 3.12 and `pip install "lerobot[smolvla,diffusion,peft]==0.6.1" scikit-image`, in an environment of its own.
 
     lerobot_oracle.py make DIR [--family F] [--cases N] [--set KEY=JSON ...]   a full-size checkpoint, and DIR/cases
-    lerobot_oracle.py answer DIR CASES                       add LeRobot's answers to .npz observations
     lerobot_oracle.py time DIR                               time the case that each line of input names
 
 `make` keeps SmolVLA's published backbone. All other weights, and the statistics, are seeded and not trained.
@@ -18,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
+from runpy import run_path
 from typing import Any
 from unittest import mock
 
@@ -29,6 +29,9 @@ from lerobot.policies.factory import get_policy_class, make_policy_config, make_
 from lerobot.policies.pretrained import PreTrainedPolicy
 from lerobot.processor import TokenizerProcessorStep
 from transformers.initialization import no_init_weights
+
+# By its path, since taktd need not be installed in LeRobot's environment.
+LeRobotPolicy = run_path(str(Path(__file__).parents[2] / "engines/verify/proof/lerobot_answers.py"))["LeRobotPolicy"]
 
 Case = dict[str, Any]
 Statistics = dict[str, dict[str, torch.Tensor]]
@@ -67,78 +70,23 @@ def building(family: str, folder: Path) -> Iterator[None]:
         yield
 
 
-class Oracle:
-    """A saved checkpoint, loaded as LeRobot's own tools load it, and run in float32."""
+class Oracle(LeRobotPolicy):
+    """The policy that `taktd convert --against` asks, which here also draws its own noise."""
 
     def __init__(self, folder: Path, **changes: Any) -> None:
-        self.config = PreTrainedConfig.from_pretrained(folder)
-        vars(self.config).update(changes, device="cpu")
-        kind = get_policy_class(self.config.type)
-        if self.config.use_peft:
-            from peft import PeftConfig, PeftModel
-
-            base = kind.from_pretrained(
-                PeftConfig.from_pretrained(str(folder)).base_model_name_or_path, config=self.config
-            )
-            self._policy = PeftModel.from_pretrained(base, str(folder)).get_base_model().eval().float()
-        else:
-            with building(self.config.type, folder):
-                self._policy = kind.from_pretrained(folder, config=self.config).eval().float()
-        on_cpu = {"device_processor": {"device": "cpu"}}
-        self._before, self._after = make_pre_post_processors(self.config, str(folder), preprocessor_overrides=on_cpu)
-
-    @torch.no_grad()
-    def predict(self, case: Case, **guidance: Any) -> np.ndarray:
-        batch = {"task": str(case["task"])} if "task" in case else {}
-        for key in case:
-            if key.startswith("observation."):
-                value = torch.from_numpy(case[key])[None]
-                batch[key] = value.movedim(-1, -3) / 255 if value.dtype == torch.uint8 else value.float().clone()
-        self._policy.reset()
-        with ExitStack() as patches:
-            if "noise" in case:
-                start, *later = torch.from_numpy(case["noise"]).reshape(-1, 1, *case["noise"].shape[-2:])
-                guidance["noise"] = start
-                if later:  # DDPM draws at each step.
-                    patches.enter_context(
-                        mock.patch("diffusers.schedulers.scheduling_ddpm.randn_tensor", side_effect=later)
-                    )
-            chunk = self._policy.predict_action_chunk(self._before(batch), **guidance)
-        return self._after(chunk)[0].numpy()
+        with building(json.loads((folder / "config.json").read_text())["type"], folder):
+            super().__init__(str(folder), **changes)
 
     def answered(self, case: Case, rng: np.random.Generator) -> Case:
-        """Adds `noise` if there is none, `action`, and as `value_cache` what the observation was encoded into."""
+        """Adds `noise` if there is none, and the answers."""
         if shape := self._noise_shape():
             case = {"noise": rng.normal(size=shape).astype(np.float32)} | case
-        if self.config.type in ("act", "diffusion"):
-            is_act = self.config.type == "act"
-            owner, name = (
-                (self._policy.model.encoder, "forward")
-                if is_act
-                else (self._policy.diffusion, "_prepare_global_conditioning")
-            )
-        else:
-            owner, name = self._policy.model, "denoise_step"
-        method = getattr(owner, name)
-
-        def recording(*arguments: Any, **named: Any) -> torch.Tensor:
-            result = method(*arguments, **named)
-            if cache := named.get("past_key_values"):  # Less the padding.
-                values = torch.stack([layer.values[0].transpose(0, 1).flatten(1) for layer in cache.layers])
-                present = named["prefix_pad_masks"][0]
-                case["value_cache"] = values[:, : len(present)][:, present].numpy()
-            else:
-                case["value_cache"] = result.reshape(1, -1, result.shape[-1]).numpy()
-            return result
-
-        with mock.patch.object(owner, name, recording):
-            case["action"] = self.predict(case)
-        return case
+        return case | self.answers(case)
 
     def _noise_shape(self) -> tuple[int, ...]:
         config = self.config
         if config.type == "diffusion":
-            draws = [1 + self._policy.diffusion.num_inference_steps] * (config.noise_scheduler_type == "DDPM")
+            draws = [1 + self.policy.diffusion.num_inference_steps] * (config.noise_scheduler_type == "DDPM")
             return *draws, config.horizon, *config.action_feature.shape
         return () if config.type == "act" else (config.chunk_size, config.max_action_dim)
 
@@ -283,16 +231,6 @@ def make(arguments: argparse.Namespace) -> None:
     write_cases(arguments.folder, observations, rng)
 
 
-def answer(arguments: argparse.Namespace) -> None:
-    oracle, rng = Oracle(arguments.folder), np.random.default_rng(0)
-    for path in sorted(arguments.cases.glob("*.npz")):
-        with np.load(path) as arrays:
-            case = oracle.answered(dict(arrays), rng)
-        partial = path.with_name(f".{path.name}")
-        np.savez_compressed(partial, **case)
-        partial.replace(path)
-
-
 def measure(arguments: argparse.Namespace) -> None:
     """Prints milliseconds when asked, so that a benchmark can take turns between LeRobot and taktd."""
     torch.set_num_threads(arguments.threads)
@@ -308,8 +246,8 @@ def measure(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    maker, answerer, timer = (commands.add_parser(name) for name in ("make", "answer", "time"))
-    for command, run in ((maker, make), (answerer, answer), (timer, measure)):
+    maker, timer = (commands.add_parser(name) for name in ("make", "time"))
+    for command, run in ((maker, make), (timer, measure)):
         command.set_defaults(run=run)
         command.add_argument("folder", type=Path)
     maker.add_argument("--family", choices=["smolvla", "act", "diffusion", "pi0", "pi05"], default="smolvla")
@@ -321,7 +259,6 @@ def main() -> None:
     maker.add_argument("--size", default="480x640", help="camera height x width")
     maker.add_argument("--joints", type=int, default=6)
     maker.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="fields of LeRobot's config")
-    answerer.add_argument("cases", type=Path)
     timer.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     arguments.run(arguments)

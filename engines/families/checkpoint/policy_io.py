@@ -13,17 +13,17 @@ from taktd.engines.families.checkpoint.config import (
     Hints,
     PolicyConfig,
 )
-from taktd.engines.families.checkpoint.dataset import (
+from taktd.engines.families.checkpoint.processors import Normalizer, Processors, datasets_in, select_dataset
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.spec import Action, Camera, Images, PolicySpec, Scaling, Solver, State
+from taktd.engines.repository import Repository
+from taktd.engines.verify.dataset.info import (
     DatasetInfo,
     action_space_of,
     image_size,
     read_dataset,
     read_training_dataset,
 )
-from taktd.engines.families.checkpoint.processors import Normalizer, Processors, datasets_in, select_dataset
-from taktd.engines.kinds.inputs import ImageSize
-from taktd.engines.kinds.policy.spec import Action, Camera, Images, PolicySpec, Scaling, Solver, State
-from taktd.engines.repository import Repository
 
 
 class PolicyIO:

@@ -151,6 +151,10 @@ class PolicyKind(Kind[PolicySpec]):
             "`taktd verify` takes it as --encoder."
         )
 
+    @property
+    def history_ticks(self) -> int | None:
+        return self.spec.history
+
     def case_from(self, name: str, arrays: Tensors) -> Case:
         """A model that takes no noise has answers without any."""
         case = policy_case(name, arrays)

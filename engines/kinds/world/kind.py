@@ -131,6 +131,11 @@ class WorldKind(Kind[WorldSpec]):
     def picture_input(self) -> str:
         return self.spec.input_names[0]
 
+    @property
+    def history_ticks(self) -> int | None:
+        """The shortest clip that uses every stage."""
+        return self.spec.frames_per_latent and 1 + self.spec.frames_per_latent
+
     def case_from(self, name: str, arrays: Tensors) -> Case:
         """Actions that the file lacks are drawn. A policy's case will do, if it has the inputs."""
         answers = take_answers(name, arrays, list(FIGURES))

@@ -6,7 +6,7 @@ import pytest
 
 from support import STATE, TOP, WRIST, copy_checkpoint, make_bundle
 from taktd.engines.errors import CheckpointError
-from taktd.engines.families.checkpoint.dataset import DatasetInfo, action_space_of
+from taktd.engines.verify.dataset.info import DatasetInfo, action_space_of
 
 JOINTS = [f"{name}.pos" for name in ("pan", "lift", "elbow", "flex", "roll", "gripper")]
 
