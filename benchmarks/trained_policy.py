@@ -18,6 +18,7 @@ import numpy as np
 
 from taktd.engines.bundle.manifest import Precision
 from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS
+from taktd.robots import Client
 from taktd.runtime.evaluation.sweep import wilson_interval
 from taktd.runtime.launch import launch_daemon
 
@@ -25,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 # No two of them share a seed.
 DEMONSTRATIONS, HELD_OUT, FIRST_EVALUATED = range(400), range(1000, 1032), 2000
 ENVIRONMENTS = 10
+ADDED_ERRORS_SIGMA = (0.02, 0.04, 0.08, 0.16)
 JUDGED_STEPS = (500, 1500)
 """The earlier checkpoint misses narrowly in some episodes, so a small error shows in its successes."""
 POLICY = """
@@ -114,6 +116,23 @@ def convert(work: Path, checkpoint: Path, bundle: Path, form: Form) -> dict[str,
     return {name: report[name] for name in FIGURES}
 
 
+def successes_with_error(client: Client, error_sigma: float, episodes: int) -> int:
+    """Each chunk is shifted by one Gaussian draw of that RMS, to show what an error as large as a limit would cost."""
+    from benchmarks.reach import STEPS, Reach
+
+    action, env, rng = client.describe_model()["outputs"][0], Reach(), np.random.default_rng(0)
+    rows, sigma, successes = action["execute_rows"], np.array(action["statistics"]["std"]), 0
+    for seed in range(FIRST_EVALUATED, FIRST_EVALUATED + episodes):
+        seen, info = env.reset(seed=seed)
+        for tick in range(STEPS):
+            if tick % rows == 0:
+                observation = {"observation.images.top": seen["pixels"]["top"], "observation.state": seen["agent_pos"]}
+                chunk = client.predict(observation).actions + error_sigma * sigma * rng.normal(size=len(sigma))
+            seen, *_, info = env.step(chunk[tick % rows])
+        successes += info["is_success"]
+    return successes
+
+
 def success_cells(ours: Episodes, lerobots: Episodes) -> list[str]:
     count, total = int(ours.successes.sum()), len(ours.successes)
     low, high = wilson_interval(count, total)
@@ -140,7 +159,9 @@ def compare(work: Path, checkpoint: Path, folder: Path, episodes: int) -> None:
         passes = all(figures[name] <= limit for name, limit in DEFAULT_LIMITS[form.precision].items())
         errors = (f"{figure:.2g}" for figure in figures.values())
         print_row(form.name, *success_cells(ours, lerobots), *errors, "pass" if passes else "refuse")
-    print()
+    with launch_daemon([str(folder / "fp32"), *FORMS[0].flags]) as daemon, Client(daemon.endpoint) as client:
+        counts = [f"{successes_with_error(client, error, episodes)} at {error} σ" for error in ADDED_ERRORS_SIGMA]
+    print(f"\nSuccesses of fp32 with an error added: {', '.join(counts)}\n")
 
 
 def main() -> None:
