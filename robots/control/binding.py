@@ -64,6 +64,8 @@ class PolicyFacts:
     history: int | None = None
     """Of how many ticks it reads the observations."""
     ensembled: bool = False
+    noise: Mapping[str, Any] | None = None
+    """The shape and the law of what its solver starts from."""
 
     @classmethod
     def read(cls, model: Mapping[str, Any], policy_hz: float | None, action_space: str | None) -> "PolicyFacts":
@@ -89,6 +91,7 @@ class PolicyFacts:
             required_inputs=[entry["name"] for entry in inputs if entry["required"]],
             history=state.get("history"),
             ensembled=output.get("ensembled", False),
+            noise=model.get("noise"),
         )
 
 

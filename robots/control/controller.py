@@ -1,4 +1,4 @@
-"""Chunked control on the real clock, against a real daemon."""
+"""Chunked control against a real daemon, on the wall clock or on a simulator's steps."""
 
 import itertools
 import logging
@@ -6,8 +6,7 @@ import math
 import os
 import socket
 import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from os import PathLike
@@ -16,28 +15,26 @@ from typing import Any
 import numpy as np
 
 from taktd.robots.client import Client
-from taktd.robots.control.action_queue import DEFAULT_MODE, mode_named
+from taktd.robots.control.action_queue import DEFAULT_MODE, Mode, mode_named
 from taktd.robots.control.binding import Binding, PolicyFacts
-from taktd.robots.control.inputs import History, InputSelector, StaleInputCheck, finite_vector, for_sending, read_state
-from taktd.robots.control.link import Link
+from taktd.robots.control.clocks import RobotReading, Seed, clock_named
+from taktd.robots.control.inputs import History, InputSelector, finite_vector, for_sending, read_state
+from taktd.robots.control.link import Arrival
 from taktd.robots.control.loop import ChunkRequest, ControlLoop, LoopSettings
 from taktd.robots.control.record import Exchange, RunReport
 from taktd.robots.control.robot_state import Trust
 from taktd.robots.control.supervisor import HALTED, Command, Hold
 from taktd.robots.control.surprise import REACTIONS, SurpriseMonitor, WorldFacts
-from taktd.robots.control.timing import LatencyEstimate, Verdict, paced
+from taktd.robots.control.timing import Verdict
 from taktd.robots.control.units import OPT_OUT
 from taktd.robots.errors import TaktdError, failure
 from taktd.robots.limits import Joint, Limits, check_positive
-from taktd.robots.observations import made_up_observation
 from taktd.robots.profiles.profile import is_urdf_path, load_limits
 from taktd.robots.status import RobotStatus
 from taktd.robots.wire import shown
 
 _log = logging.getLogger("taktd.control")
 
-# A warm-up and three samples; a slow model gets by with fewer.
-_PROBES, _PROBING_S = 4, 2.0
 _EARLY_TICKS_TO_WARN = 10
 _NUMBERS = itertools.count(1)
 
@@ -46,13 +43,15 @@ class Controller:
     """A control loop that gives a robot an action on every tick. It does not replace an emergency stop.
 
     Making one blocks: it checks the policy against the robot, and times a few requests. docs/control.md is its manual.
+    With clock="steps" it drives a simulator: each step is one period, a chunk takes `delay_ticks` of them, and `seed`
+    decides the solver's noise, so the same observations give the same commands on a host of any speed.
     """
 
     def __init__(
         self,
         client: Client,
         hz: float | None = None,
-        mode: str | None = None,
+        mode: str | Mode | None = None,
         *,
         limits: Limits | str | PathLike[str] | None = None,
         joints: Sequence[str] | None = None,
@@ -71,6 +70,9 @@ class Controller:
         surprise_threshold: float | None = None,
         check_units: bool = True,
         command_timeout_s: float | None = None,
+        clock: str = "wall",
+        delay_ticks: int = 0,
+        seed: Seed | None = None,
     ) -> None:
         default_name = f"{socket.gethostname()[:40]}-{os.getpid()}-{next(_NUMBERS)}"
         self.name = RobotStatus.read({"name": default_name if name is None else name}, "invalid_argument").name
@@ -84,7 +86,7 @@ class Controller:
             raise failure("invalid_argument", f"on_surprise: expected 'replan' or 'hold', got {shown(on_surprise)}")
         if world is None and (on_surprise == "hold" or surprise_threshold is not None):
             raise failure("invalid_argument", "nothing can surprise without a world model. Name one with world=.")
-        chosen = None if mode is None else mode_named(mode)
+        chosen = mode if isinstance(mode, Mode | None) else mode_named(mode)
         robot = _robot_limits(limits, joints)
         self._given_facts = policy_hz, action_space
         description = client.describe_model(model)
@@ -93,6 +95,7 @@ class Controller:
                 "incompatible_model", f"{shown(description['name'])} is a {description['kind']} model, not a policy"
             )
         binding = Binding(PolicyFacts.read(description, *self._given_facts), robot, hz, command_timeout_s)
+        self._clock = clock_named(clock, binding.hz, delay_ticks, seed, lambda: self._closed or self.latched)
         chosen = chosen or mode_named("ensemble" if binding.policy.ensembled else DEFAULT_MODE)
         settings = LoopSettings(
             chosen, horizon, max_hold_s, auto_resume, client.timeout_s, client.failover_s, check_units
@@ -104,23 +107,20 @@ class Controller:
         if joints is None and is_urdf_path(limits) and (np.diff(binding.joints.columns) < 0).any():
             order = f"the URDF lists the joints as {binding.joints.limits.listing}, and the policy in another order"
             raise failure("invalid_argument", f"{order}. Say with joints= in which order your robot has them.")
-        self._loop = ControlLoop(binding, settings, LatencyEstimate())
-        _measure_latency(client, description, self._loop.latency)
+        self._loop = ControlLoop(binding, self._clock.settings(settings), self._clock.latency())
+        self._clock.probe(client, description, self._loop.latency)
         if not (self.verdict.feasible or allow_infeasible):
-            raise failure("infeasible", str(self.verdict))
+            raise failure("infeasible", self._clock.refusal(self.verdict))
         _log.info("%s", self.verdict)
-        self._selector, self._stale_check, self._history = (
-            InputSelector(),
-            StaleInputCheck(max_age_s, frozen_after_s),
-            History(),
-        )
+        self._selector, self._history = InputSelector(), History()
+        self._stale_check = self._clock.stale_check(max_age_s, frozen_after_s)
         self._new_model: dict[str, Any] | None = None
         self._logged: tuple[str | None, bool] = None, False
         self._closed = self._halt_is_pending = False
         self._warned_of_haste = self._warned_of_slowness = False
         self._texts: list[str] | None = None
         self._lock = threading.Lock()
-        self._link = Link(client, model, self._loop.latency.seconds)
+        self._link = self._clock.link(client, model, self._loop.latency.seconds)
         self._surprise_monitor = SurpriseMonitor(client, watched, on_surprise == "hold") if watched else None
         self._logged_trouble = False
 
@@ -161,33 +161,38 @@ class Controller:
         return Verdict.judge(loop.binding, loop.settings.mode, loop.horizon_rows, latency.seconds, latency.transfer_s)
 
     def ticks(self, seconds: float = math.inf) -> Iterator[int]:
-        """Counts from 0 at the control rate, until the time is up or the controller is closed."""
-        for count in paced(self.hz, seconds):
+        """Counts from 0 at the control rate, until the time is up or the controller is closed. Steps need no pause."""
+        for count in self._clock.ticks(seconds):
             if self._closed:
                 return
             yield count
 
     def step(
         self,
-        observation: Mapping[str, object] | Exception | None,
+        observation: RobotReading,
         *,
         captured_s: float | None = None,
         pose: object = None,
     ) -> Command:
-        """Call it once per tick; it never waits. An observation that cannot be used, or None, gives a hold.
+        """Call it once per tick. An observation that cannot be used, or None, gives a hold.
 
+        On the wall clock it never waits. With clock="steps" it waits for a chunk that is due.
         If reading the robot failed, pass the exception, and the hold has its words.
         `captured_s` is time.monotonic() when the oldest part of the observation was taken. `pose` is the joints'
         positions, for a policy whose state does not hold them.
         """
         with self._lock:
-            if self._closed:
-                raise failure("closed", "the controller is closed; make a new one")
+            self._check_open()
+            observation, captured_s = self._clock.begin_step(observation, captured_s)
             self._take_halt()
-            self._take_arrivals()
-            now_s = time.monotonic()
+            self._take_answers()
+            now_s = self._clock.now_s()
             surprise = self._surprise_monitor.react(self._loop, now_s) if self._surprise_monitor else None
             measured, outgoing = self._observe(observation, now_s, captured_s, pose)
+            if outgoing is not None and self._clock.answers_within_step:
+                self._link.send(*outgoing, self._loop.binding.policy, RobotStatus(self.name))
+                self._take_answers()
+                outgoing = None
             self._take_halt()
             command = self._loop.command(now_s)
             if self._surprise_monitor:
@@ -196,7 +201,7 @@ class Controller:
                 self._surprise_monitor.note(self._loop, now_s, seen, command.action)
             self._log_change(command)
             if outgoing is not None:  # Last, because the thread that it wakes competes for the interpreter.
-                self._link.send(*outgoing, self._loop.binding.policy.fingerprint, self._status(command))
+                self._link.send(*outgoing, self._loop.binding.policy, self._status(command))
             return command
 
     def stop(self) -> Command | None:
@@ -205,16 +210,22 @@ class Controller:
             self._take_halt()
             if self._surprise_monitor:
                 self._surprise_monitor.reset()
-            return self._loop.stop(time.monotonic())
+            return self._loop.stop(self._clock.now_s())
 
     def halt(self) -> None:
         """Latch from the next step until `resume()`. It takes no lock, so a signal handler may call it too."""
         self._halt_is_pending = True
 
-    def reset(self) -> None:
-        """Begin a new episode, from the pose measured next: no action from before is played. A latch stays."""
+    def reset(self, *, seed: Seed | None = None) -> None:
+        """Begin a new episode, from the pose measured next: no action from before is played. A latch stays.
+
+        With clock="steps" it waits for a request under way, and `seed` starts the solver's noise afresh.
+        """
         with self._lock:
+            if seed is not None:
+                self._clock.reseed(seed)
             self._loop.reset()
+            self._receive(self._link.last_of_episode())
             self._stale_check.reset()
             self._history.forget()
             if self._surprise_monitor:
@@ -239,7 +250,7 @@ class Controller:
         return record.report()
 
     def exchanges(self) -> list[Exchange]:
-        """The last 1,000 requests, with times from time.monotonic()."""
+        """The last 1,000 requests, with times from time.monotonic(), or with clock="steps" from the first step."""
         with self._lock:
             return list(self._loop.record.exchanges)
 
@@ -269,8 +280,19 @@ class Controller:
             self._loop.latch(HALTED)
             self._halt_is_pending = False
 
-    def _take_arrivals(self) -> None:
-        for arrival in self._link.arrivals():
+    def _check_open(self) -> None:
+        if self._closed:
+            raise failure("closed", "the controller is closed; make a new one")
+
+    def _take_answers(self) -> None:
+        """The only place where a step may wait, if its clock does."""
+        self._receive(self._link.arrivals())
+        if self._surprise_monitor:
+            self._surprise_monitor.catch_up(self._clock.wait_for)
+        self._check_open()
+
+    def _receive(self, arrivals: Iterable[Arrival]) -> None:
+        for arrival in arrivals:
             self._loop.receive(arrival.request_id, arrival.outcome, arrival.arrived_s)
             latch = self._loop.supervisor.latch
             if arrival.new_model is not None and latch and latch.reason == "model_changed":
@@ -282,7 +304,7 @@ class Controller:
                         self._loop.latch(Hold("model_changed", str(error)))
 
     def _observe(
-        self, observation: Mapping[str, object] | Exception | None, now_s: float, captured_s: float | None, pose: object
+        self, observation: RobotReading, now_s: float, captured_s: float | None, pose: object
     ) -> tuple[np.ndarray | None, tuple[ChunkRequest, dict[str, object]] | None]:
         """The pose if the observation is good, and what to send."""
         binding = self._loop.binding
@@ -318,7 +340,11 @@ class Controller:
             self._history.drop_newest()
         if request is None:
             return measured, None
-        sent = self._history.stacked(binding) if binding.policy.history else for_sending(inputs, state, binding)
+        try:
+            sent = self._history.stacked(binding) if binding.policy.history else for_sending(inputs, state, binding)
+        except TaktdError as error:  # A deferred frame is rendered only now.
+            self._loop.receive(request.id, error, now_s)
+            return measured, None
         return measured, (request, sent)
 
     def _resume(self) -> None:
@@ -366,12 +392,16 @@ class Controller:
         self._logged_trouble = bool(trouble) and (self._logged_trouble or not command.holding)
         if self._loop.record.early_ticks == _EARLY_TICKS_TO_WARN and not self._warned_of_haste:
             self._warned_of_haste = True
-            _log.warning("step() is called faster than hz=%g, so commands repeat. Pass your loop's rate.", self.hz)
+            _log.warning(
+                "step() is called faster than hz=%g, so commands repeat. Pass your loop's rate, or for a simulator "
+                "clock='steps'.",
+                self.hz,
+            )
         if not self._warned_of_slowness and self._loop.binding.follows_clock and self._loop.ticks_per_step > 1:
             self._warned_of_slowness = True
             _log.warning(
                 "step() is called slower than hz=%g, so rows of velocities are merged to travel as far. Pass your "
-                "loop's rate; for a simulator that waits for each step, pass its step as command_timeout_s.",
+                "loop's rate; for a simulator that waits for each step, pass clock='steps'.",
                 self.hz,
             )
 
@@ -386,13 +416,3 @@ def _robot_limits(limits: Limits | str | PathLike[str] | None, joints: Sequence[
     if isinstance(joints, str) or not all(isinstance(name, str) for name in joints):
         raise failure("invalid_argument", f"joints: expected a list of names, got {shown(joints)}")
     return Limits([Joint(name) for name in joints]) if limits is None else limits.select(joints)
-
-
-def _measure_latency(client: Client, description: Mapping[str, Any], latency: LatencyEstimate) -> None:
-    observation, began_s = made_up_observation(description["inputs"]), time.monotonic()
-    for probe in range(_PROBES):
-        if probe >= 2 and time.monotonic() - began_s > _PROBING_S:
-            break
-        sent_s = time.monotonic()
-        chunk = client.predict(observation, model=description["name"])
-        latency.add(time.monotonic() - sent_s, chunk.instance, chunk.timing.transfer_ms / 1e3)

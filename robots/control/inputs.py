@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from taktd.robots.control.binding import STALL_S, Binding
 from taktd.robots.control.supervisor import Hold
 from taktd.robots.errors import failure
-from taktd.robots.observations import as_value, as_values
+from taktd.robots.observations import as_value
 from taktd.robots.wire import Jpeg, WireValue, shown
 
 _log = logging.getLogger("taktd.control")
@@ -22,13 +22,39 @@ _FRAME_SAMPLE_VALUES = 512
 _CLOCK_SLACK_S = 0.1
 
 
+class DeferredFrame:
+    """A simulator's frame of this tick, which is rendered when it is first needed, since most ticks send none."""
+
+    def __init__(self, name: str, render: Callable[[], object]) -> None:
+        self._name, self._render = name, render
+        self._frame: np.ndarray | None = None
+
+    def copy(self) -> np.ndarray:
+        if self._frame is None:
+            try:
+                rendered = self._render()
+            except Exception as cause:  # Like any failed reading, it must end in a hold that has its words.
+                raise failure("invalid_observation", f"cannot render {shown(self._name)}: {cause!r}") from cause
+            if not isinstance(frame := as_value(self._name, rendered), np.ndarray):
+                problem = f"expected its function to return an array, got {shown(rendered)}"
+                raise failure("invalid_observation", f"{shown(self._name)}: {problem}")
+            self._frame = frame
+        return self._frame.copy()
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self.copy()
+
+
+Input = WireValue | DeferredFrame
+
+
 class InputSelector:
     """A filter that keeps those entries of an observation that the policy reads, and warns once of the others."""
 
     def __init__(self) -> None:
         self._has_reported_extras = False
 
-    def inputs(self, observation: Mapping[str, object], binding: Binding) -> dict[str, WireValue]:
+    def inputs(self, observation: Mapping[str, object], binding: Binding) -> dict[str, Input]:
         """The entries that the model reads, so that a robot's others neither cost time nor cause holds."""
         policy = binding.policy
         known = {key: value for key, value in observation.items() if key in policy.input_names}
@@ -38,7 +64,7 @@ class InputSelector:
         if len(known) < len(observation) and not self._has_reported_extras:
             self._has_reported_extras = True
             _log.warning("ignoring %s, which the model does not read", shown([*observation.keys() - known.keys()]))
-        return as_values(known)
+        return {key: each if isinstance(each, DeferredFrame) else as_value(key, each) for key, each in known.items()}
 
 
 def read_state(observation: Mapping[str, object], binding: Binding) -> np.ndarray:
@@ -48,7 +74,7 @@ def read_state(observation: Mapping[str, object], binding: Binding) -> np.ndarra
     return finite_vector(key, observation[key], binding.policy.state.size)
 
 
-def for_sending(inputs: Mapping[str, WireValue], state: np.ndarray, binding: Binding) -> dict[str, object]:
+def for_sending(inputs: Mapping[str, Input], state: np.ndarray, binding: Binding) -> dict[str, object]:
     """Copies, because cameras write the next frame into the same buffer while the request is still being sent."""
     copies = {
         name: value.data if isinstance(value, Jpeg) else value if isinstance(value, str) else value.copy()
@@ -88,7 +114,7 @@ class StaleInputCheck:
     def reset(self) -> None:
         self._pictures.clear()
 
-    def fault(self, observation: Mapping[str, WireValue], now_s: float, captured_s: float | None) -> Hold | None:
+    def fault(self, observation: Mapping[str, Input], now_s: float, captured_s: float | None) -> Hold | None:
         if captured_s is not None:
             if not isinstance(captured_s, Real) or not now_s - captured_s > -_CLOCK_SLACK_S:
                 problem = f"captured_s: expected a past reading of time.monotonic(), got {shown(captured_s)}"
@@ -101,7 +127,7 @@ class StaleInputCheck:
         self._pictures = {name: self._follow(name, frame, now_s, limit_s) for name, frame in frames.items()}
         if frozen := [name for name, picture in self._pictures.items() if now_s - picture.since_s > limit_s]:
             problem = f"{shown(frozen[0])} has not changed for {limit_s:g} s"
-            return Hold("frozen_camera", f"{problem}. For a noiseless simulator, pass frozen_after_s=None.")
+            return Hold("frozen_camera", f"{problem}. For a simulator, pass clock='steps' or frozen_after_s=None.")
         return None
 
     def _follow(self, name: str, frame: np.ndarray, now_s: float, limit_s: float) -> _Picture:
@@ -120,7 +146,7 @@ class StaleInputCheck:
         return picture
 
 
-def _as_frame(value: WireValue) -> np.ndarray | None:
+def _as_frame(value: Input) -> np.ndarray | None:
     if isinstance(value, Jpeg):
         return np.frombuffer(value.data, np.uint8)
     return value if isinstance(value, np.ndarray) and value.ndim >= 3 else None

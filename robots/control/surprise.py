@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,11 +127,13 @@ class SurpriseMonitor:
     def __init__(self, client: Client, world: WorldFacts, holds: bool) -> None:
         self._client, self._world, self._holds = client.twin(), world, holds
         self._stretches = Stretches(world.steps)
-        self._asked: queue.SimpleQueue[tuple[int, Stretch] | None] = queue.SimpleQueue()
+        self._asked: queue.SimpleQueue[tuple[int, Stretch, threading.Event] | None] = queue.SimpleQueue()
         self._told: deque[tuple[int, float, float | TaktdError]] = deque()
         self._epoch, self._checked_s = 0, math.inf
         self.trouble: str | None = None
         """Why the last stretch could not be judged."""
+        self._judging: threading.Event | None = None
+        self._is_unavailable = False
         self._thread = threading.Thread(target=self._run, name="taktd-surprise", daemon=True)
         self._thread.start()
 
@@ -139,6 +141,12 @@ class SurpriseMonitor:
         """Drops the stretch under way, and the answers that are still to come."""
         self._stretches.forget()
         self._epoch, self._checked_s = self._epoch + 1, math.inf
+
+    def catch_up(self, wait_for: Callable[[threading.Event], bool]) -> None:
+        """Lets the clock wait for the last stretch's judgement, unless the daemon was not there for the one before."""
+        judging, self._judging = self._judging, None
+        if judging and not self._is_unavailable and not wait_for(judging):
+            self.reset()
 
     def react(self, loop: ControlLoop, now_s: float) -> float | None:
         """Acts on the world model's answers, before a tick. Returns the surprise, if one has just come to light."""
@@ -183,7 +191,8 @@ class SurpriseMonitor:
         if stretch := self._stretches.add(now_s, kept, command, loop.binding):
             # A moved object shows in one stretch only, so a robot that is to hold skips none. It latches instead.
             if self._holds or (stretch.is_on_time and self._asked.qsize() < _BACKLOG):
-                self._asked.put((self._epoch, stretch))
+                self._judging = threading.Event()
+                self._asked.put((self._epoch, stretch, self._judging))
             else:
                 loop.record.add_prediction("skipped")
 
@@ -205,12 +214,15 @@ class SurpriseMonitor:
 
     def _run(self) -> None:
         while (job := self._asked.get()) is not None:
-            epoch, stretch = job
+            epoch, stretch, judging = job
             while epoch == self._epoch:
                 self._told.append((epoch, stretch.ended_s, outcome := self._judged(stretch)))
-                if not (self._holds and isinstance(outcome, UnavailableError)):
+                self._is_unavailable = isinstance(outcome, UnavailableError)
+                if not (self._holds and self._is_unavailable):
                     break
+                judging.set()
                 time.sleep(_RETRY_AFTER_S)
+            judging.set()
 
     def _judged(self, stretch: Stretch) -> float | TaktdError:
         try:

@@ -99,6 +99,13 @@ class LatencyEstimate:
         self.seconds, self.transfer_s = sorted(self._samples_s)[rank]
 
 
+class FixedLatency(LatencyEstimate):
+    """A latency that is given, as a simulator's is, and that no answer changes."""
+
+    def add(self, seconds: float, instance: str, transfer_s: float = 0.0) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class Verdict:
     """A judgement of whether a mode can keep the robot moving, from the latency, the chunk's length and the rate."""

@@ -1,23 +1,18 @@
-"""One episode in one cell of a sweep, under the controller's own logic.
-
-The clock is the tick count, so a run repeats exactly.
-"""
+"""One episode in one cell of a sweep, played by a controller whose clock is its steps, so that it repeats exactly."""
 
 import hashlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from taktd.robots import Chunk, Client, RobotStatus
+from taktd.robots import Client, Command, Controller
 from taktd.robots.control.action_queue import MODES, Mode
 from taktd.robots.control.binding import Binding, PolicyFacts
-from taktd.robots.control.inputs import History
-from taktd.robots.control.loop import ControlLoop, LoopSettings
-from taktd.robots.control.timing import LatencyEstimate
-from taktd.robots.errors import failure
+from taktd.robots.control.record import Spread
+from taktd.robots.errors import ErrorCode, failure
 from taktd.robots.profiles import load_limits
-from taktd.robots.sim.tasks import CAMERA, EPISODE_TICKS, HZ, STATE, STATE_NAMES, TASKS, twin_of
+from taktd.robots.sim.tasks import CAMERA, EPISODE_TICKS, FRAME_PX, HZ, STATE, STATE_NAMES, TASKS, twin_of
 from taktd.robots.wire import shown
 
 if TYPE_CHECKING:
@@ -26,6 +21,8 @@ if TYPE_CHECKING:
 SCENES = ("static", "disturbed")
 CONTROLS = ("none", "black-image", "swapped-instruction")
 FIRST_TRAINING_SEED = 10**9
+# Keeps the solver's noise apart from the layout, which has the same seed.
+_NOISE_STREAM = 2
 
 # The baselines ask when `async` does, so that only the joining differs.
 EVALUATED_MODES = MODES | {
@@ -58,14 +55,14 @@ class Cell:
 
 @dataclass(frozen=True)
 class EpisodeOutcome:
-    """The result of one episode, with its samples of smoothness."""
+    """The result of one episode, with those figures of smoothness that have samples."""
 
     task: str
     succeeded: bool
     ticks: int
     starved_ticks: int
     chunks: int
-    smoothness: dict[str, list[float]]
+    smoothness: dict[str, Spread]
 
 
 def bind_to_simulator(description: dict[str, Any]) -> Binding:
@@ -89,50 +86,50 @@ def run_episode(
     robot: "SimRobot", client: Client, description: dict[str, Any], cell: Cell, seed: int
 ) -> EpisodeOutcome:
     """Plays one episode. The seed decides the task, the layout, the disturbance and the solver's noise."""
-    task, binding, rng = TASKS[seed % len(TASKS)], bind_to_simulator(description), np.random.default_rng([seed, 2])
+    task, inputs = TASKS[seed % len(TASKS)], PolicyFacts.read(description, None, None).input_names
     robot.reset(task, seed, disturbed=cell.scene == "disturbed")
-    loop = ControlLoop(
-        binding, LoopSettings(EVALUATED_MODES[cell.mode], cell.horizon), LatencyEstimate(cell.delay_ticks / HZ)
-    )
-    under_way: dict[int, tuple[int, Chunk]] = {}
-    chunks, history = 0, History()
-
-    def deliver(tick: int) -> None:
-        if tick in under_way:
-            loop.receive(*under_way.pop(tick), tick / HZ)
-
-    for tick in range(EPISODE_TICKS):
-        deliver(tick)
-        if binding.policy.history:
-            history.add(_observe(robot, binding, cell.control), binding, tick / HZ)
-        if request := loop.observe(tick / HZ, binding.pose_in(robot.read_state())):
-            chunk = client.predict(
-                history.stacked(binding) if binding.policy.history else _observe(robot, binding, cell.control),
-                model=cell.model,
-                noise=_noise(description["noise"], rng),
-                prefix=request.prefix,
-                delay_rows=request.delay_rows,
-                robot=RobotStatus(cell.account),
-            )
-            under_way[tick + cell.delay_ticks] = request.id, chunk
-            chunks += 1
-            deliver(tick)
-        robot.act(loop.command(tick / HZ).action)
-        if robot.succeeded:
-            break
-    smoothness = {name: list(loop.record.samples[name]) for name in SMOOTHNESS}
-    return EpisodeOutcome(task.name, robot.succeeded, tick + 1, loop.record.report().starved_ticks, chunks, smoothness)
+    with Controller(
+        client,
+        HZ,
+        EVALUATED_MODES[cell.mode],
+        limits="sim",
+        model=cell.model,
+        horizon=cell.horizon,
+        name=cell.account,
+        allow_infeasible=True,
+        clock="steps",
+        delay_ticks=cell.delay_ticks,
+        seed=(seed, _NOISE_STREAM),
+    ) as controller:
+        for _ in range(EPISODE_TICKS):
+            observation = {name: entry for name, entry in _observe(robot, cell.control).items() if name in inputs}
+            command = controller.step(observation)
+            if command.holding:
+                _check_answered(controller, command)
+            robot.act(command.action)
+            if robot.succeeded:
+                break
+        controller.reset()  # It waits for the last request, whose joules the daemon counts too.
+        report = controller.report()
+    smoothness = {name: spread for name in SMOOTHNESS if (spread := getattr(report, name))}
+    chunks = sum(report.requests.values())
+    return EpisodeOutcome(task.name, robot.succeeded, report.ticks, report.starved_ticks, chunks, smoothness)
 
 
-def _observe(robot: "SimRobot", binding: Binding, control: str) -> dict[str, object]:
-    observation = robot.observe() | {STATE: robot.read_state()[binding.joints.state_order]}
-    if control == "black-image":
-        observation[CAMERA] = np.zeros_like(observation[CAMERA])
-    elif control == "swapped-instruction":
-        observation["task"] = twin_of(robot.task).instruction
-    return observation
+def _observe(robot: "SimRobot", control: str) -> dict[str, object]:
+    """Rendering takes longer than all else, so the frame is left to the ticks that send it."""
+
+    def frame() -> object:
+        return np.zeros((FRAME_PX, FRAME_PX, 3), np.uint8) if control == "black-image" else robot.observe()[CAMERA]
+
+    task = twin_of(robot.task) if control == "swapped-instruction" else robot.task
+    return {CAMERA: frame, STATE: robot.read_state(), "task": task.instruction}
 
 
-def _noise(described: dict[str, Any], rng: np.random.Generator) -> np.ndarray:
-    shape: list[int] = described["shape"]
-    return rng.uniform(-1, 1, shape) if described["law"] == "uniform" else rng.standard_normal(shape)
+def _check_answered(controller: Controller, command: Command) -> None:
+    """A robot holds through a failure of the daemon or the camera. Here that would pass for the policy's failure."""
+    if command.reason == "bad_observation":
+        raise failure("invalid_observation", command.detail)
+    for exchange in controller.exchanges()[-1:]:
+        if exchange.fate not in ("used", "expired", "abandoned"):
+            raise failure(cast(ErrorCode, exchange.fate), command.detail)

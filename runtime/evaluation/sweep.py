@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import logging
 import math
 import multiprocessing
 import signal
@@ -200,7 +201,7 @@ def plot_sweep(results: Sequence[CellResult], path: Path) -> None:
 @contextmanager
 def _simulators(processes: int) -> Iterator[ProcessPoolExecutor]:
     others = multiprocessing.active_children()
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _leave_interrupts_to_parent) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _prepare_worker) as pool:
         try:
             yield pool
         except BaseException:
@@ -210,8 +211,10 @@ def _simulators(processes: int) -> Iterator[ProcessPoolExecutor]:
             raise
 
 
-def _leave_interrupts_to_parent() -> None:
+def _prepare_worker() -> None:
+    """Interrupts are the parent's to handle, and holds are results, not warnings."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.getLogger("taktd.control").setLevel(logging.ERROR)
 
 
 @cache
@@ -230,8 +233,10 @@ def _run_batch(endpoint: str, cell: Cell, seeds: range) -> list[EpisodeOutcome]:
 
 
 def _summarize(cell: Cell, outcomes: Sequence[EpisodeOutcome], energy: dict[str, Any]) -> CellResult:
-    def mean(values: list[Any]) -> float | None:
-        return fmean(values) if values else None
+    def pooled_mean(name: str) -> float | None:
+        spreads = [outcome.smoothness[name] for outcome in outcomes if name in outcome.smoothness]
+        samples = sum(spread.count for spread in spreads)
+        return math.fsum(spread.mean * spread.count for spread in spreads) / samples if samples else None
 
     won = [outcome for outcome in outcomes if outcome.succeeded]
     is_metered_whole = energy["chunks"] == sum(outcome.chunks for outcome in outcomes)
@@ -241,8 +246,8 @@ def _summarize(cell: Cell, outcomes: Sequence[EpisodeOutcome], energy: dict[str,
         successes=len(won),
         wilson_95=wilson_interval(len(won), len(outcomes)),
         successes_by_task={task.name: sum(outcome.task == task.name for outcome in won) for task in TASKS},
-        mean_ticks=mean([outcome.ticks for outcome in won]),
+        mean_ticks=fmean(outcome.ticks for outcome in won) if won else None,
         starved_ticks=sum(outcome.starved_ticks for outcome in outcomes),
         energy=energy | {"j_per_success": energy["active_j"] / len(won) if won and is_metered_whole else None},
-        **{name: mean([value for outcome in outcomes for value in outcome.smoothness[name]]) for name in SMOOTHNESS},
+        **{name: pooled_mean(name) for name in SMOOTHNESS},
     )
