@@ -144,9 +144,9 @@ class SurpriseMonitor:
 
     def catch_up(self, wait_for: Callable[[threading.Event], bool]) -> None:
         """Lets the clock wait for the last stretch's judgement, unless the daemon was not there for the one before."""
-        judging, self._judging = self._judging, None
-        if judging and not self._is_unavailable and not wait_for(judging):
+        if self._judging and not self._is_unavailable and not wait_for(self._judging):
             self.reset()
+        self._judging = None
 
     def react(self, loop: ControlLoop, now_s: float) -> float | None:
         """Acts on the world model's answers, before a tick. Returns the surprise, if one has just come to light."""
@@ -220,7 +220,8 @@ class SurpriseMonitor:
                 self._is_unavailable = isinstance(outcome, UnavailableError)
                 if not (self._holds and self._is_unavailable):
                     break
-                judging.set()
+                if newest := self._judging:  # It may be behind this one, which is retried for as long as it takes.
+                    newest.set()
                 time.sleep(_RETRY_AFTER_S)
             judging.set()
 

@@ -11,6 +11,7 @@ import pytest
 from support import STATE, TOP, WRIST
 from taktd.robots import Client, Controller, RequestError
 from taktd.robots.control.surprise import Stretch
+from taktd.robots.errors import failure
 from taktd.robots.observations import made_up_observation
 from taktd.robots.sim import tasks
 from taktd.runtime.launch import launch_daemon
@@ -88,6 +89,21 @@ def test_a_slow_daemon_changes_no_command_and_each_chunk_takes_the_delay(endpoin
     assert [command[2] for command in commands[: delay_ticks + 1]] == ["waiting"] * delay_ticks + [None]
     assert {round((each.ended_s - each.sent_s) * HZ, 6) for each in exchanges} == {delay_ticks}
     assert (verdict.delay_ticks, verdict.latency_ms) == (delay_ticks, pytest.approx(1e3 * delay_ticks / HZ))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_sequence_of_calls_gives_the_same_commands_with_a_slow_daemon(endpoint, seed):
+    def run(slowest_s):
+        rng, commands = random.Random(seed), []
+        options = {"mode": ["sync", "async", "ensemble", "rtc"][seed % 4], "delay_ticks": rng.randrange(4)}
+        with Watched(endpoint, slowest_s) as client, Controller(client, horizon=3, **options, **STEPS) as controller:
+            calls = [controller.reset, controller.stop, controller.halt, controller.resume, controller.resume]
+            for _ in range(12):
+                commands += play(controller, rng.randint(1, 8), commands[-1].action if commands else (0, 0))
+                rng.choice([*calls, lambda: controller.step(None)])()
+            return actions_of(commands).tolist(), [command.reason for command in commands], controller.exchanges()
+
+    assert run(0) == run(0.01)
 
 
 def test_real_time_causes_no_hold_and_ticks_do_not_pause(client):
@@ -196,7 +212,13 @@ def test_a_history_is_of_consecutive_steps_and_begins_anew_with_an_episode(famil
         assert sent == [[0, 0], [2, 3], [5, 6], [8, 8], [10, 11]]
 
 
-def test_a_surprise_comes_one_step_after_its_stretch_however_slow_the_world_model(monkeypatch):
+@pytest.fixture(scope="module")
+def built_in():
+    with launch_daemon([]) as daemon, Client(daemon.endpoint, 60) as client:
+        yield client
+
+
+def test_a_surprise_comes_one_step_after_its_stretch_however_slow_the_world_model(built_in, monkeypatch):
     judge = Stretch.surprise
 
     def slowly(stretch, client, world):
@@ -205,14 +227,23 @@ def test_a_surprise_comes_one_step_after_its_stretch_however_slow_the_world_mode
 
     monkeypatch.setattr(Stretch, "surprise", slowly)
     options = {"world": "sim-world", "on_surprise": "hold", "surprise_threshold": 1e-6, "delay_ticks": 2}
-    with launch_daemon([]) as daemon, Client(daemon.endpoint, 60) as client:
-        seen = made_up_observation(client.describe_model()["inputs"])
-        steps, frame = client.describe_model("sim-world")["surprise"]["steps"], seen[tasks.CAMERA]
-        with Controller(client, clock="steps", **options) as controller:
-            frames = [frame] * (3 * steps) + [frame // 2] * 2
-            commands = [controller.step(seen | {tasks.CAMERA: each.copy}) for each in frames]
-            assert controller.report().predictions == {"confirmed": 2, "surprising": 1}
+    seen = made_up_observation(built_in.describe_model()["inputs"])
+    steps, frame = built_in.describe_model("sim-world")["surprise"]["steps"], seen[tasks.CAMERA]
+    with Controller(built_in, clock="steps", **options) as controller:
+        frames = [frame] * (3 * steps) + [frame // 2] * 2
+        commands = [controller.step(seen | {tasks.CAMERA: each.copy}) for each in frames]
+        assert controller.report().predictions == {"confirmed": 2, "surprising": 1}
     assert [command.reason for command in commands[-2:]] == [None, "surprise"]
+
+
+def test_a_world_model_that_is_away_ends_in_a_latch_and_not_in_an_endless_wait(built_in, monkeypatch):
+    def away(*_):
+        raise failure("timeout", "timed out")
+
+    monkeypatch.setattr(Stretch, "surprise", away)
+    seen = made_up_observation(built_in.describe_model()["inputs"])
+    with Controller(built_in, clock="steps", world="sim-world", on_surprise="hold", max_hold_s=0.1) as controller:
+        assert [controller.step(seen) for _ in controller.ticks(seconds=1)][-1].reason == "unwatched"
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,9 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pusht")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    frame = PolicyFeature(FeatureType.VISUAL, (3, 96, 96))
     config = ACTConfig(
-        input_features={IMAGE: PolicyFeature(FeatureType.VISUAL, (3, 96, 96)), STATE: PolicyFeature(FeatureType.STATE, (2,))},
+        input_features={IMAGE: frame, STATE: PolicyFeature(FeatureType.STATE, (2,))},
         output_features={"action": PolicyFeature(FeatureType.ACTION, (2,))},
         chunk_size=ROWS, n_action_steps=ROWS, dim_model=32, dim_feedforward=32, n_heads=2, n_encoder_layers=1,
         use_vae=False, pretrained_backbone_weights=None, device="cpu",
