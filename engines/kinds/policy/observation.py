@@ -9,9 +9,8 @@ from taktd.engines.arrays import Array, Floats, Frame, Shape, Tensors
 from taktd.engines.errors import InputError, listing
 from taktd.engines.kinds.images import bilinear_sources
 from taktd.engines.kinds.inputs import RawObservation, as_array, as_frame, check_numbers
+from taktd.engines.kinds.policy.letterbox import SEND_OWN_FRAME, size_within, unboxed
 from taktd.engines.kinds.policy.spec import Camera, Images, PolicySpec
-
-_ASPECT_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,9 @@ def check_observation(raw: RawObservation, spec: PolicySpec) -> CheckedObservati
         if (sent := sent_as.get(camera.name)) is not None and spec.images.fit == "as_trained":
             views.append(_view_as_trained(sent, raw[sent], camera, spec.history))
         elif sent is not None:
-            frame = as_frame(sent, as_array(sent, raw[sent]))
-            views.append(View(camera, frame, fitted_size(sent, frame, spec.images)))
-            warnings += _aspect_warnings(sent, frame, camera)
+            view, remarks = _fitted_view(sent, raw[sent], camera, spec.images)
+            views.append(view)
+            warnings += remarks
 
     instruction = _text(spec.instruction.name, raw[sent_as[spec.instruction.name]]) if spec.instruction else ""
     sent = sent_as[spec.state.name]
@@ -62,14 +61,13 @@ def fitted_size(name: str, frame: Frame, images: Images) -> tuple[int, int]:
     height, width = frame.shape[:2]
     target = images.size
     if images.fit == "exact" and (height, width) != (target.height, target.width):
-        raise InputError(f"{name!r}: expected a frame of {target.height}x{target.width}, got {height}x{width}")
+        problem = f"expected a frame of {target.height}x{target.width}, got {height}x{width}"
+        raise InputError(f"{name!r}: {problem}. {SEND_OWN_FRAME}, at that size.")
     if images.fit == "as_trained":
         return height, width
     if images.fit in ("stretch", "exact"):
         return target.height, target.width
-    # LeRobot's arithmetic, rounding included: it sometimes comes out one pixel short.
-    ratio = max(width / target.width, height / target.height)
-    fitted = int(height / ratio), int(width / ratio)
+    fitted = size_within((height, width), (target.height, target.width))
     if 0 in fitted:
         raise InputError(f"{name!r}: a frame of shape {frame.shape} is too narrow for {target.height}x{target.width}")
     return fitted
@@ -88,12 +86,26 @@ def _ticks(name: str, value: Array | str, axes: int, history: int | None) -> lis
     return list(array)
 
 
+def _fitted_view(name: str, value: Array | str, camera: Camera, images: Images) -> tuple[View, list[str]]:
+    frame = as_frame(name, as_array(name, value))
+    size = fitted_size(name, frame, images)
+    if images.fit == "exact":
+        return View(camera, frame, size), []
+    picture, warnings = unboxed(name, frame, camera.trained_size, images)
+    if picture is not frame:
+        # A picture out of a frame of the encoder's size has been fitted already, and rounding twice could resize it.
+        is_fitted = frame.shape[:2] == (images.size.height, images.size.width) and images.fit != "stretch"
+        size = (picture.shape[0], picture.shape[1]) if is_fitted else fitted_size(name, picture, images)
+    return View(camera, picture, size), warnings
+
+
 def _view_as_trained(name: str, value: Array | str, camera: Camera, history: int | None) -> View:
     frames, size = [as_frame(name, tick) for tick in _ticks(name, value, 3, history)], camera.trained_size
     assert size is not None
     if frames[0].shape[:2] != (size.height, size.width):
         came = "x".join(map(str, frames[0].shape[:2]))
-        raise InputError(f"{name!r}: expected a frame of {size.height}x{size.width}, as in training; got {came}")
+        problem = f"expected a frame of {size.height}x{size.width}, as in training; got {came}"
+        raise InputError(f"{name!r}: {problem}. {SEND_OWN_FRAME}, at that size.")
     return View(camera, np.stack(frames) if len(frames) > 1 else frames[0][None], (size.height, size.width))
 
 
@@ -125,14 +137,6 @@ def _text(name: str, value: Array | str) -> str | Array:
     if not isinstance(value, str) and not (value.dtype == np.int32 and value.ndim == 1):
         raise InputError(f"{name!r}: expected text, got {value.dtype} {value.shape}")
     return value
-
-
-def _aspect_warnings(name: str, frame: Frame, camera: Camera) -> list[str]:
-    height, width = frame.shape[:2]
-    trained = camera.trained_size
-    if trained is None or abs(width / height * trained.height / trained.width - 1) <= _ASPECT_TOLERANCE:
-        return []
-    return [f"{name!r} is {height}x{width} but was {trained.height}x{trained.width} in training, another aspect ratio"]
 
 
 def camera_shapes(spec: PolicySpec) -> dict[str, Shape]:
