@@ -14,8 +14,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from support import STATE, TOP, WRIST, wait_until
-from support.adapter import ARM, adapted, listener_url
-from support.family import family_case
+from support.adapter import ARM, adapted, advised_lines, listener_url
+from support.family import assert_lerobots, family_case
+from support.letterbox import as_openpi, scene
 from taktd.engines.builtin import SIM_POLICY
 from taktd.engines.verify.recording.reader import read_recording
 from taktd.robots import Client
@@ -61,6 +62,8 @@ def served(family_bundle, tmp_path_factory):
     listeners = {
         "droid": ("openpi", DROID),
         "aloha": ("openpi", 'model = "pi0"\ntoken_file = "token"'),
+        "pi0": ("openpi", 'model = "pi0"'),
+        "harness": ("vla-eval", 'model = "pi0"'),
         "chunks": ("vla-eval", 'model = "act"'),
         "history": ("vla-eval", 'model = "diffusion_ddim"'),
     }
@@ -154,6 +157,43 @@ def test_a_flag_is_enough_and_a_stopping_daemon_still_answers(echo):
                 1, abs=0.01
             )
         assert daemon.process.wait(30) == 0
+
+
+def asked_once(served, name, observation):
+    with opened(served, name) as connection:
+        connection.recv(30)
+        return infer(connection, observation)
+
+
+def test_c2_alohas_letterboxed_frames_get_act_to_say_what_to_remove(served):
+    frames = dict.fromkeys(("observation/exterior", "observation/wrist"), as_openpi(scene()).transpose(2, 0, 1))
+    error = asked_once(served, "droid", droid() | frames)
+    assert "48x64, as in training; got 224x224. Remove the client's resizing" in error
+    assert "`resize_with_pad`" in error
+
+
+def test_only_openpis_listener_knows_where_the_bars_around_a_black_scene_are(served):
+    (frame := scene())[:20] = 0
+    images = dict.fromkeys(("top", "wrist"), as_openpi(frame, 28).transpose(2, 0, 1))
+    seen = {"images": images, "state": np.zeros(6), "prompt": "x", "task_description": "x"}
+    assert asked_once(served, "pi0", seen)["actions"].shape == (10, 6)
+    with pytest.raises(RuntimeError, match="cannot tell a client's bars from the scene"):
+        with_harness(listener_url(served[0], "harness"), lambda connection: connection.act(seen))
+
+
+def test_the_lines_in_an_error_about_names_make_the_same_request_work(served, family_bundle, tmp_path):
+    seen = family_case("act").inputs
+    request = {
+        "observation/wrist_image_left": seen[WRIST],
+        "observation/exterior_image_1_left": seen[TOP],
+        "observation/joint_position": seen[STATE][:5],
+        "observation/gripper_position": seen[STATE][5],
+    }
+    error = asked_once(served, "droid", request)
+    assert "Which camera is which is a guess" in error
+    table = f"{advised_lines(error)}\n{DROID.splitlines()[-1]}"
+    with adapted(tmp_path, {"act": family_bundle("act")}, {"mended": ("openpi", table)}) as daemon:
+        assert_lerobots(asked_once((daemon,), "mended", request)["actions"], "act")
 
 
 def harness_view(seen):

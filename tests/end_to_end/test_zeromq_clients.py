@@ -15,10 +15,11 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from tokenizers import Tokenizer
 
 from support import STATE, TOP, WRIST, assert_lerobots_actions, lerobot_case
-from support.adapter import ARM, adapted, listener_url
-from support.family import JOINTS, assert_lerobots, family_case
+from support.adapter import ARM, adapted, advised_lines, listener_url
+from support.family import JOINTS, assert_lerobots, family_case, statistic
+from support.letterbox import as_openpi, as_vla_cpp, padded
 from support.service import connected, point, reload
-from taktd.robots import Client
+from taktd.robots import Client, RequestError
 
 TOKEN = "0123456789abcdef"
 SO100 = f"""
@@ -143,6 +144,24 @@ def test_a_bad_request_gets_gr00ts_own_error_and_the_next_works(gr00t, endpoint,
         assert "action.gripper" in call(peer, data=flat())
 
 
+def test_the_lines_in_an_error_about_names_make_the_so100_examples_request_work(gr00t, family_bundle, tmp_path):
+    with gr00t_client(gr00t, "locked") as peer:
+        error = call(peer, data=nested(), api_token=TOKEN)["error"]
+    with (
+        adapted(tmp_path, {"act": family_bundle("act")}, {"new": ("gr00t", advised_lines(error))}) as daemon,
+        gr00t_client(daemon) as peer,
+    ):
+        actions, _ = call(peer, data=nested())
+    assert_lerobots(np.concatenate([actions["single_arm"][0], actions["gripper"][0]], -1), "act")
+
+
+def test_c2_a_letterboxed_history_is_refused_with_what_to_remove(gr00t):
+    seen = flat("diffusion_ddim", ())
+    seen["video.front"] = np.stack([as_openpi(np.ascontiguousarray(tick)) for tick in seen["video.front"]])
+    with gr00t_client(gr00t, "history") as peer:
+        assert "got 224x224. Remove the client's resizing" in call(peer, data=seen)["error"]
+
+
 def test_the_pickle_dialect_is_refused_in_a_form_that_it_can_read(gr00t):
     with gr00t_client(gr00t) as peer:
         peer.send(b"PK\x03\x04" + bytes(60))
@@ -255,6 +274,36 @@ def test_vla_cpp_gets_smolvlas_and_pi0s_actions_from_its_token_ids(vla_cpp, fp32
         assert not chunks[name][:, len(JOINTS) :].any()
     assert_lerobots_actions(chunks["smolvla"][:, :6])
     assert_lerobots(chunks["pi0"][:, :6], "pi0")
+
+
+def test_c1_vla_cpps_own_padding_is_moved_for_pi0(vla_cpp, family_bundle):
+    case = family_case("pi0")
+    seen = case.inputs | {name: as_vla_cpp(case.inputs[name], 28) for name in (TOP, WRIST)}
+    with connected(listener_url(vla_cpp, "pi0"), zmq.REQ) as peer:
+        peer.send(vla_request(family_bundle("pi0"), seen, case.arguments["noise"], cameras=(WRIST, TOP)))
+        actions = np.float32(response(peer.recv()).chunk).reshape(10, 16)[:, :6]
+    assert (np.abs(actions - case.answers["action"]) <= 0.04 * statistic("pi0", "action.std")).all()
+
+
+def test_vla_cpps_bars_around_a_black_scene_give_smolvla_the_cameras_own_actions(vla_cpp, fp32_bundle):
+    seen, answers = lerobot_case()
+    seen[TOP][:12], seen[TOP][-12:] = 0, 0
+    with connected(listener_url(vla_cpp, "smolvla"), zmq.REQ) as peer:
+        replies = []
+        for frame in (seen[TOP], as_vla_cpp(seen[TOP], 64)):
+            peer.send(vla_request(fp32_bundle, seen | {TOP: frame}, answers["noise"]))
+            replies.append(response(peer.recv()))
+    assert (replies[1].error, list(replies[1].chunk)) == ("", list(replies[0].chunk))
+
+
+def test_c1_taktds_own_client_is_held_to_the_same_rules(vla_cpp):
+    seen, answers = lerobot_case()
+    with Client(vla_cpp.endpoint) as native, Client(vla_cpp.endpoint, jpeg_quality=90) as compressing:
+        centred = seen | {name: padded(seen[name], 64, 0.5) for name in (TOP, WRIST)}
+        assert_lerobots_actions(native.predict(centred, model="a", noise=answers["noise"]).actions)
+        for client in (native, compressing):
+            with pytest.raises(RequestError, match=r"black bars on both sides.*Remove the client's resizing"):
+                client.predict(seen | {TOP: as_openpi(seen[TOP])}, model="a")
 
 
 @pytest.mark.parametrize(

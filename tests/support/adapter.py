@@ -27,5 +27,10 @@ def adapted(folder, models, listeners, *arguments):
     return launch_daemon([f"--config={write_config(folder, models, listeners)}", *arguments])
 
 
+def advised_lines(message):
+    """What a person would paste from an error about names."""
+    return "\n".join(re.findall(r"(?m)^\w+ = .*", message))
+
+
 def listener_url(daemon, name):
     return re.search(rf"(?m)^{re.escape(name)} speaks \S+ on (.*)", daemon.log.read_text())[1]

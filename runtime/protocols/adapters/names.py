@@ -8,14 +8,18 @@ import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.errors import listing
+from taktd.engines.kinds.inputs import ImageSize
+from taktd.engines.kinds.policy.letterbox import Padding, unboxed_at
 from taktd.robots.errors import failure
 from taktd.robots.limits import bare_name
 from taktd.robots.wire import WireValue, shown
 from taktd.runtime.config.settings import Groups, ListenerSettings
 
 # How LeRobot begins a camera's name. Clients may leave it out.
-_IMAGE_PREFIX = "observation.images."
+IMAGE_PREFIX = "observation.images."
 _USUAL_STATES = ("state", "states", "observation/state", "observation.state")
+_PADDINGS: dict[str, Padding] = {"openpi": "pad_centre", "vla.cpp": "pad_top_left"}
+"""Where each protocol's own client puts its bars."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class NameMapping:
         self.cameras: dict[str, str] = {}
         """From the client's name to the policy's, in the policy's order."""
         for entry in self._images:
-            own = entry["name"].removeprefix(_IMAGE_PREFIX)
+            own = entry["name"].removeprefix(IMAGE_PREFIX)
             if entry["name"] in mapped or own not in settings.cameras:
                 self.cameras[mapped.get(entry["name"]) or own] = entry["name"]
             elif entry["required"]:
@@ -51,6 +55,7 @@ class NameMapping:
         joints, width = self.output["joints"], self.output["shape"][1]
         # LeRobot's convention: a state without names mirrors the action.
         state_joints = self._state["joints"] or (joints if self.state_size == width else None)
+        self.state_joints: Sequence[str] | None = state_joints
         self.state = _columns("state", settings.state, state_joints, self.state_size)
         mirrors = self.state_size == width and _bare(state_joints) == _bare(joints)
         self.actions = _columns("actions", settings.actions, joints, width) or (self.state if mirrors else {})
@@ -76,14 +81,14 @@ class NameMapping:
 
     def observation(self, received: ClientObservation) -> dict[str, WireValue]:
         """The observation under the policy's names. What the policy does not read is left out."""
-        frames = {name.removeprefix(_IMAGE_PREFIX): frame for name, frame in received.frames.items()} | received.frames
+        frames = {name.removeprefix(IMAGE_PREFIX): frame for name, frame in received.frames.items()} | received.frames
         if missing := [sent for sent in self.required_cameras if sent not in frames]:
             fix = "Map the client's names to the policy's with `cameras` in the listener's settings."
             raise failure(
                 "invalid_observation", f"expected the cameras {listing(missing)}; got {listing(received.frames)}. {fix}"
             )
-        observation = {name: frames[sent] for sent, name in self.cameras.items() if sent in frames}
-        observation[self._state["name"]] = self._joined_state(received.vectors)
+        observation = {name: self._unboxed(name, frames[sent]) for sent, name in self.cameras.items() if sent in frames}
+        observation[self._state["name"]] = self.joined_state(received.vectors)
         if self._text:
             if (instruction := self._settings.task if received.instruction is None else received.instruction) is None:
                 raise failure(
@@ -99,7 +104,7 @@ class NameMapping:
         """The actions as one array, in the client's order."""
         return np.concatenate(list(self.grouped(actions).values()), axis=1)
 
-    def _joined_state(self, vectors: Mapping[str, Array]) -> Array:
+    def joined_state(self, vectors: Mapping[str, Array]) -> Array:
         if not self.state:
             usual = [key for key in _USUAL_STATES if key in vectors]
             if len(usual) != 1:
@@ -117,9 +122,22 @@ class NameMapping:
         order = np.argsort(_order(self.state))
         return np.concatenate(parts, axis=-1)[..., order]
 
+    def _unboxed(self, name: str, frame: WireValue) -> WireValue:
+        """The policy refuses bars that merge with a black scene. If this client pads as it does, they are known."""
+        entry, padding = self._camera(name), _PADDINGS.get(self._settings.protocol)
+        if padding is None or entry["fit"] != padding or not entry["shape"]:
+            return frame
+        if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim == 3):
+            return frame
+        pixels = frame.transpose(1, 2, 0) if len(frame) == 3 else frame
+        if list(pixels.shape) != entry["encoder_shape"]:
+            return frame
+        picture = unboxed_at(pixels, ImageSize(height=entry["shape"][0], width=entry["shape"][1]), padding)
+        return frame if picture is pixels else picture
+
     def _camera(self, target: str) -> dict[str, Any]:
         for entry in self._images:
-            if {target, _IMAGE_PREFIX + target} & {entry["name"], *entry["aliases"]}:
+            if {target, IMAGE_PREFIX + target} & {entry["name"], *entry["aliases"]}:
                 return dict(entry)
         known = listing(entry["name"] for entry in self._images)
         raise failure("incompatible_model", f"cameras: the policy has no {shown(target)}, only {known}")

@@ -16,6 +16,7 @@ from taktd.robots.errors import TaktdError, failure
 from taktd.robots.status import MAX_NAME_CHARS, RobotStatus
 from taktd.robots.wire import Jpeg, Message
 from taktd.runtime.config.settings import ListenerSettings
+from taktd.runtime.protocols.adapters.advice import advice_on_names
 from taktd.runtime.protocols.adapters.names import ClientObservation, NameMapping
 from taktd.runtime.protocols.service import Service
 from taktd.runtime.scheduling.requests import Request
@@ -79,12 +80,16 @@ class AdapterSession:
 
     def ask(self, names: NameMapping, received: ClientObservation, done: Done, noise: Array | None = None) -> None:
         """Submits a request. It raises, or else calls `done` exactly once, from any thread."""
-        observation, description = names.observation(received), names.description
+        try:
+            observation = names.observation(received)
+        except TaktdError as error:
+            advice = advice_on_names(self.adapter.settings, names, received)
+            raise failure("invalid_observation", f"{error}{advice}") from None
         arrays = (value.data if isinstance(value, Jpeg) else value for value in observation.values())
         request = Request(
             operation="predict",
             task=Predict(observation=observation, noise=noise),
-            model=description["name"],
+            model=names.description["name"],
             size_bytes=sum(value.nbytes if isinstance(value, np.ndarray) else len(value) for value in arrays),
             budget_ms=math.inf,
             # With a rate, background work leaves room for its next request.
