@@ -190,7 +190,9 @@ def test_a_model_file_is_sent_to_draft_and_its_manifest_takes_no_other_flags(tmp
     model = toy_onnx(tmp_path)
     assert_refused(taktd("convert", model, tmp_path / "bundle"), "taktd draft")
     assert "Next: taktd convert" in taktd("draft", model, "--output", tmp_path / "new.toml").stdout
-    assert_refused(taktd("convert", tmp_path / "toy.toml", tmp_path / "bundle", "--fps", 30), "only --cases")
+    assert_refused(
+        taktd("convert", tmp_path / "toy.toml", tmp_path / "bundle", "--fps", 30), "--fps does not apply to a manifest"
+    )
 
 
 def test_the_gpu_report_fails_where_there_is_no_gpu(tmp_path):

@@ -25,7 +25,7 @@ def test_conformance_selects_one_backends_tests_of_answers(backend):
     tests = re.findall(r"(\w+)\.py::(\w+)\[(.*)\]", subprocess.check_output(command, cwd=ROOT, text=True))
     longest_first = "|".join(sorted(GPU_BACKENDS, key=len, reverse=True))
     assert {re.match(longest_first, parameters)[0] for *_, parameters in tests} == {backend}
-    assert {file for file, *_ in tests} == {"test_conformance", "test_background_families"}
+    assert {file for file, *_ in tests} == {"test_conformance", "test_perception"}
     assert all(re.search("gives|encodes", name) for file, name, _ in tests if file != "test_conformance")
 
 

@@ -14,7 +14,7 @@ from taktd.engines.errors import BackendError
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.loaded import load_bundle
 
-DEVICES = {"DriverDevice": "driver_device", "PyCudaDevice": "pycuda_device"}
+DEVICES = {"DriverDevice": "device", "PyCudaDevice": "pycuda_device"}
 ANY_CAMERAS = "any_cameras"
 """The name of a SmolVLA whose cameras are all optional."""
 

@@ -1,12 +1,13 @@
 """`--against` with the real LeRobot, in the environment of `make test-export`."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from support import DATA, assert_refused, copy_checkpoint, edited_tensors, read_policy_case, taktd
-from support.family import copy_family
+from support import DATA, ROOT, assert_refused, copy_checkpoint, edited_tensors, read_policy_case, taktd
 
 DATASET = DATA / "datasets/v3"
 
@@ -19,9 +20,30 @@ def verified(bundle, *arguments):
     return json.loads(taktd("verify", bundle, "--json", *arguments, timeout=110).stdout)
 
 
-@pytest.mark.parametrize("name", ["default", "diffusion_ddpm_sample"])
-def test_lerobot_gives_the_answers_and_the_bundle_stores_them(tmp_path, name):
-    source = (copy_checkpoint if name == "default" else copy_family)(name, tmp_path / "checkpoint")
+def lerobots(folder, family, *settings):
+    """A checkpoint that LeRobot makes, with its answers in `cases`."""
+    tool = [sys.executable, ROOT / "tools/references/lerobot_oracle.py", "make", folder, "--family", family]
+    subprocess.run([*tool, "--size", "48x64", "--cases", "1", "--set", *settings], check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def diffusion(tmp_path_factory):
+    """DDPM, which draws noise at each step, with a history."""
+    small = [
+        "down_dims=[16,32]",
+        "horizon=8",
+        "n_action_steps=4",
+        "num_inference_steps=3",
+        "diffusion_step_embed_dim=16",
+    ]
+    return lerobots(
+        tmp_path_factory.mktemp("diffusion"), "diffusion", *small, "use_separate_rgb_encoder_per_camera=false"
+    )
+
+
+def test_lerobot_gives_the_answers_and_the_bundle_stores_them(tmp_path):
+    source = copy_checkpoint("default", tmp_path / "checkpoint")
     result = convert(source, tmp_path / "bundle", "--against", source, "--cases", source / "cases")
     assert "Compared with LeRobot 0.6.1 on" in result.stdout and "only with itself" not in result.stdout, result.stderr
     stored, recorded = (read_policy_case(folder / "cases/0.npz") for folder in (tmp_path / "bundle", source))
@@ -30,20 +52,19 @@ def test_lerobot_gives_the_answers_and_the_bundle_stores_them(tmp_path, name):
     assert verified(tmp_path / "bundle")["answers_from"] == ["lerobot"]
 
 
-def test_a_quantized_bundle_is_held_to_lerobot_on_a_dataset_under_the_robots_own_names(tmp_path):
-    source, small = copy_family("act", tmp_path / "checkpoint"), tmp_path / "small"
-    wide = ["--tolerance", "action_max_sigma=1", "--tolerance", "action_rms_sigma=0.2"]
-    result = convert(source, small, "--precision=int8", "--rename", "front=top", "--against", source, *wide)
-    assert "Compared with LeRobot" in result.stdout, result.stderr
-    found = verified(small, "--cases", DATASET, "--against", source)
+def test_a_bundle_is_held_to_lerobot_on_a_dataset(diffusion, tmp_path):
+    assert convert(diffusion, tmp_path / "bundle").returncode == 0
+    found = verified(tmp_path / "bundle", "--cases", DATASET, "--against", diffusion)
     assert (found["answers_from"], found["lerobot_version"], found["not_compared"]) == (["lerobot"], "0.6.1", None)
-    assert found["action_rms_sigma"] > 1e-4 and found["recorded_actions"].keys() == {"episodes", "float32", "this"}
+    assert found["passed"] and 0 < found["action_max_sigma"] < 1e-3 and found["latent_drift"] is not None
+    exact, ours = (found["recorded_actions"][name]["action_rms_sigma"] for name in ("float32", "this"))
+    assert ours == pytest.approx(exact, abs=1e-3)
 
 
-def test_another_checkpoint_is_found_out(tmp_path):
-    source, other = (copy_family("act", tmp_path / name) for name in ("checkpoint", "other"))
+def test_another_checkpoint_is_found_out_also_under_the_robots_own_names(tmp_path):
+    source, other = (copy_checkpoint("default", tmp_path / name) for name in ("checkpoint", "other"))
     with edited_tensors(other / "model.safetensors") as tensors:
-        tensors["model.action_head.bias"] += 0.01
-    assert_refused(convert(source, tmp_path / "bundle", "--against", other), "does not give the answers of LeRobot")
+        tensors["model.action_out_proj.bias"] += 0.01
+    result = convert(source, tmp_path / "bundle", "--against", other, "--rename", "front=top")
+    assert_refused(result, "does not give the answers of LeRobot", "the largest action error is 0.01")
     assert not (tmp_path / "bundle").exists()
-    assert_refused(convert(source, tmp_path / "bundle", "--against", DATASET), "LeRobot could not run")

@@ -89,13 +89,15 @@ class PolicyKind(Kind[PolicySpec]):
         return plan_for(self.spec)
 
     def describe(self) -> dict[str, Any]:
-        spec = self.spec
+        spec, fitted = self.spec, self.spec.images.size
         cameras = [
             {
                 **names_sent(spec.rename, camera.name),
                 "type": "image",
                 "required": camera.required,
                 "shape": [size.height, size.width, 3] if (size := camera.trained_size) else None,
+                "fit": spec.images.fit,
+                "encoder_shape": None if spec.images.fit == "as_trained" else [fitted.height, fitted.width, 3],
             }
             for camera in spec.cameras
         ]

@@ -64,7 +64,7 @@ class LeRobotProcess:
             )
         if "error" in reply:
             raise CaseError(
-                f"--against: LeRobot could not run {self._setup.checkpoint}: {reply['error'][:_MAX_ERROR_CHARS]}. "
+                f"--against: LeRobot could not run {self._setup.checkpoint}: {reply['error'][:_MAX_ERROR_CHARS].rstrip('.')}. "
                 "Give the checkpoint that the model came from, and the Python that trained it with --lerobot-python."
             )
         return reply

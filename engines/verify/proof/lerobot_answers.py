@@ -24,7 +24,10 @@ class LeRobotPolicy:
         steps: dict[str, object] = {"device_processor": {"device": "cpu"}}
         if backbone:
             steps["tokenizer_processor"] = {"tokenizer_name": backbone}
-            changes |= {"vlm_model_name": backbone, "load_vlm_weights": False} if self.config.type == "smolvla" else {}
+        if self.config.type == "smolvla":  # The checkpoint has the backbone's weights too.
+            changes |= {"vlm_model_name": backbone or self.config.vlm_model_name, "load_vlm_weights": False}
+        elif self.config.type in ("act", "diffusion"):
+            changes["pretrained_backbone_weights"] = None
         vars(self.config).update(changes, device="cpu", compile_model=False)
         kind = factory.get_policy_class(self.config.type)
         if getattr(self.config, "use_peft", False):
