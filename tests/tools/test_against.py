@@ -1,13 +1,14 @@
 """`--against` with the real LeRobot, in the environment of `make test-export`."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from support import DATA, ROOT, assert_refused, copy_checkpoint, edited_tensors, read_policy_case, taktd
+from support import DATA, LEROBOT, ROOT, assert_refused, copy_checkpoint, edited_tensors, read_policy_case, taktd
 
 DATASET = DATA / "datasets/v3"
 
@@ -42,9 +43,18 @@ def diffusion(tmp_path_factory):
     )
 
 
-def test_lerobot_gives_the_answers_and_the_bundle_stores_them(tmp_path):
+@pytest.fixture
+def backbone(tmp_path):
+    """LeRobot needs one more file of SmolVLA's backbone than taktd does."""
+    folder = shutil.copytree(LEROBOT / "backbone", tmp_path / "backbone")
+    classes = {"image_processor_type": "SmolVLMImageProcessor", "video_processor_type": "SmolVLMVideoProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(classes | {"processor_class": "SmolVLMProcessor"}))
+    return ["--backbone", folder]
+
+
+def test_lerobot_gives_the_answers_and_the_bundle_stores_them(tmp_path, backbone):
     source = copy_checkpoint("default", tmp_path / "checkpoint")
-    result = convert(source, tmp_path / "bundle", "--against", source, "--cases", source / "cases")
+    result = convert(source, tmp_path / "bundle", "--against", source, "--cases", source / "cases", *backbone)
     assert "Compared with LeRobot 0.6.1 on" in result.stdout and "only with itself" not in result.stdout, result.stderr
     stored, recorded = (read_policy_case(folder / "cases/0.npz") for folder in (tmp_path / "bundle", source))
     for key in ("action", "value_cache"):
@@ -61,10 +71,10 @@ def test_a_bundle_is_held_to_lerobot_on_a_dataset(diffusion, tmp_path):
     assert ours == pytest.approx(exact, abs=1e-3)
 
 
-def test_another_checkpoint_is_found_out_also_under_the_robots_own_names(tmp_path):
+def test_another_checkpoint_is_found_out_also_under_the_robots_own_names(tmp_path, backbone):
     source, other = (copy_checkpoint("default", tmp_path / name) for name in ("checkpoint", "other"))
     with edited_tensors(other / "model.safetensors") as tensors:
         tensors["model.action_out_proj.bias"] += 0.01
-    result = convert(source, tmp_path / "bundle", "--against", other, "--rename", "front=top")
+    result = convert(source, tmp_path / "bundle", "--against", other, "--rename", "front=top", *backbone)
     assert_refused(result, "does not give the answers of LeRobot", "the largest action error is 0.01")
     assert not (tmp_path / "bundle").exists()

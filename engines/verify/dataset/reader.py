@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,19 @@ class Episode:
     """Its line of the dataset's table of episodes."""
 
 
+class _Rows:
+    """A parquet file of rows, with the episodes that each of its row groups may hold by its statistics."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = file = pq.ParquetFile(path, buffer_size=_BUFFER_BYTES)
+        column = [leaf.path.partition(".")[0] for leaf in file.schema].index("episode_index")
+        known = (file.metadata.row_group(index).column(column).statistics for index in range(file.num_row_groups))
+        self._spans = [(each.min, each.max) if each and each.has_min_max else (0, math.inf) for each in known]
+
+    def groups_of(self, episode: Episode) -> list[int]:
+        return [index for index, (first, last) in enumerate(self._spans) if first <= episode.index <= last]
+
+
 class Dataset:
     """A LeRobotDataset of version 2 or 3, in a folder or on Hugging Face."""
 
@@ -55,7 +69,7 @@ class Dataset:
             raise CaseError(
                 f"{self.name} has the format {version:.20}, and taktd reads v2 and v3. Convert it in LeRobot."
             )
-        self._parquet = lru_cache(_OPEN_FILES)(lambda path: pq.ParquetFile(path, buffer_size=_BUFFER_BYTES))
+        self._rows = lru_cache(_OPEN_FILES)(_Rows)
         self._video = lru_cache(_OPEN_FILES)(lambda path: av.open(str(path), format="mp4"))
         with self._reading("meta/tasks.parquet" if self._is_v3 else "meta/tasks.jsonl") as path:
             self._tasks = _tasks_in(path)
@@ -66,8 +80,8 @@ class Dataset:
     def columns(self, episode: Episode, names: Sequence[str]) -> dict[str, Array]:
         """Those features of all the episode's rows, each as (rows, values)."""
         with self._reading(self._data_file(episode)) as path:
-            file = self._parquet(path)
-            table = file.read_row_groups(_groups_of(file, episode), list({"episode_index", *names}), use_threads=False)
+            file, groups = self._rows(path).file, self._rows(path).groups_of(episode)
+            table = file.read_row_groups(groups, list({"episode_index", *names}), use_threads=False)
             table = table.filter(np.ravel(table["episode_index"].to_pylist()) == episode.index)
             if len(table) != episode.length:
                 raise ValueError(f"it has {len(table)} rows of episode {episode.index}, not {episode.length}")
@@ -82,7 +96,7 @@ class Dataset:
         """The camera's frames at those rows of the episode, which are in order and have those timestamps."""
         if self.info.features[camera].dtype == "image":
             with self._reading(self._data_file(episode)) as path:
-                return self._images(self._parquet(path), episode, camera, rows)
+                return self._images(self._rows(path), episode, camera, rows)
         prefix = f"videos/{camera}/"
         with self._reading(self._file(self.info.video_path, episode, prefix, video_key=camera)) as path:
             start_s = episode.place[f"{prefix}from_timestamp"] if self._is_v3 else 0.0
@@ -102,8 +116,8 @@ class Dataset:
                 yield from map(_episode, file.read(wanted, use_threads=False).to_pylist())
             number, found = number + 1, found + file.metadata.num_rows
 
-    def _images(self, file: Any, episode: Episode, camera: str, rows: Sequence[int]) -> list[Frame]:
-        groups = _groups_of(file, episode)
+    def _images(self, table: _Rows, episode: Episode, camera: str, rows: Sequence[int]) -> list[Frame]:
+        file, groups = table.file, table.groups_of(episode)
         owners = np.ravel(file.read_row_groups(groups, ["episode_index"])["episode_index"].to_pylist())
         places, first = np.flatnonzero(owners == episode.index)[list(rows)].tolist(), 0
         cells: dict[int, Any] = {}
@@ -156,17 +170,6 @@ def _tasks_in(path: Path) -> dict[int, str]:
     lines = pq.read_table(path).to_pylist() if path.suffix == ".parquet" else _lines_of(path)
     # Where the text is an index without a name, pandas has given it one.
     return {line["task_index"]: line["task" if "task" in line else "__index_level_0__"] for line in lines}
-
-
-def _groups_of(file: Any, episode: Episode) -> list[int]:
-    """The row groups that may hold the episode, by their statistics."""
-    column = [leaf.path.partition(".")[0] for leaf in file.schema].index("episode_index")
-    ranges = (file.metadata.row_group(index).column(column).statistics for index in range(file.num_row_groups))
-    return [
-        index
-        for index, known in enumerate(ranges)
-        if known is None or not known.has_min_max or known.min <= episode.index <= known.max
-    ]
 
 
 def _decoded(container: Any, times_s: Sequence[float], tolerance_s: float) -> list[Frame]:

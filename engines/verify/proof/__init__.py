@@ -63,8 +63,9 @@ class LeRobotProcess:
                 "for this policy, or name the Python of your training environment with --lerobot-python PATH."
             )
         if "error" in reply:
+            cause = reply["error"][:_MAX_ERROR_CHARS].rstrip(".")
             raise CaseError(
-                f"--against: LeRobot could not run {self._setup.checkpoint}: {reply['error'][:_MAX_ERROR_CHARS].rstrip('.')}. "
+                f"--against: LeRobot could not run {self._setup.checkpoint}: {cause}. "
                 "Give the checkpoint that the model came from, and the Python that trained it with --lerobot-python."
             )
         return reply
