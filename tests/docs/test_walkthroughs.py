@@ -82,8 +82,9 @@ class Arm:
 
 def test_the_readmes_steps_move_an_arm(here):
     shutil.rmtree("my-policy")
-    convert, serve, _ = lines_of(blocks("README.md", "sh")[1])  # tests/tools has the third, which needs LeRobot.
-    assert "Next: taktd serve my-policy" in typed(convert)
+    convert, serve, _ = lines_of(blocks("README.md", "sh")[1])
+    # tests/tools has the proof and the third step, which need LeRobot.
+    assert "Next: taktd serve my-policy" in typed(convert.partition("--against")[0])
     with served(serve) as endpoint:
         for page in ("README.md", "docs/control.md"):
             arm = Arm()
