@@ -1,12 +1,14 @@
 """Writes float32 graphs at a lower precision, but for the layers that are to stay in float or are faster so."""
 
 import gc
+import math
 import shutil
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from taktd.engines.arrays import Floats
 from taktd.engines.backends.cpu import CpuBackend
@@ -22,8 +24,8 @@ from taktd.engines.progress import Progress
 from taktd.engines.quantize.calibration import (
     ChannelStatistics,
     StageStatistics,
-    quantizable_layers,
     quantizable_products,
+    tied_layers,
     weight_shape,
 )
 from taktd.engines.quantize.cpu import (
@@ -113,17 +115,14 @@ class Lowering:
         return lowered
 
     def _layers_of(self, stage: Stage) -> list[QuantizableLayer]:
+        """Layers that share their weights count as one, so that those are never stored in two precisions."""
         graph, seen, layers = Graph.load(self._folder / stage.file), self._statistics[stage.name], []
-        weighted, attention = quantizable_layers(graph), quantizable_attention(graph)
+        tied, attention = tied_layers(graph), quantizable_attention(graph)
         self._half_tensors |= caches_that_fit(graph, seen.peaks)
         for node in graph.ir:
-            if (name := str(node.name)) in weighted:
-                inputs, outputs = weight_shape(node)
-                layers.append(
-                    QuantizableLayer(
-                        stage.name, name, 2 * seen.runs * seen.rows[name] * inputs * outputs, inputs * outputs
-                    )
-                )
+            if (name := str(node.name)) in tied and name == tied[name][0]:
+                weights, rows = math.prod(weight_shape(node)), sum(seen.rows[each] for each in tied[name])
+                layers.append(QuantizableLayer(stage.name, name, 2 * seen.runs * rows * weights, weights))
             elif name in attention:
                 tokens, heads, width = attention_shape(node)
                 layers.append(QuantizableLayer(stage.name, name, 4 * seen.runs * tokens**2 * heads * width, 0))
@@ -131,6 +130,8 @@ class Lowering:
 
     def _write(self, stage: Stage, kept: set[str], path: Path) -> None:
         graph, seen = Graph.load(self._folder / stage.file), self._statistics[stage.name]
+        tied = tied_layers(graph)
+        kept = {each for name in kept for each in tied.get(name, [name])}
         for node in (node for node in graph.ir if node.name in kept):
             node.metadata_props.pop(SQUARE_ATTENTION, None)
             if node.metadata_props.pop(QUANTIZABLE, None):
@@ -141,6 +142,9 @@ class Lowering:
         else:
             halves, static = self._half_tensors, self._static_scales
             lower_precision(graph, self._precision, stage.role, seen, half_tensors=halves, static_scales=static)
+        if any(len(names) > 1 for names in tied.values()):  # Each has rounded the same weights for itself.
+            graph.tidy()
+            DeduplicateHashedInitializersPass()(graph.model)
         path.with_suffix(".weights").unlink(missing_ok=True)  # A session of the last trial may still have it mapped.
         graph.save(path)
         graph.release()

@@ -67,6 +67,15 @@ def quantizable_layers(graph: Graph) -> dict[str, ir.Node]:
     return {str(node.name): node for node in graph.ir if QUANTIZABLE in node.metadata_props}
 
 
+def tied_layers(graph: Graph) -> dict[str, list[str]]:
+    """Each quantizable layer's name, with those of all that have its weights, as in a backbone for two cameras."""
+    users: dict[object, list[str]] = {}
+    for name, node in quantizable_layers(graph).items():
+        # A product's weights are rounded to suit its own inputs, so two products never share the result.
+        users.setdefault(node.inputs[1] if node.op_type == "Conv" else name, []).append(name)
+    return {name: names for names in users.values() for name in names}
+
+
 def weight_shape(layer: ir.Node) -> tuple[int, int]:
     """The shape of a layer's weight, as a matrix of (in, out)."""
     weight = layer.inputs[1]

@@ -20,7 +20,13 @@ from taktd.engines.graph.builder import (
     only_consumer,
 )
 from taktd.engines.graph.tiling import TILE_TOKENS, is_worth_tiling
-from taktd.engines.quantize.calibration import ChannelStatistics, ConvolutionRanges, quantizable, quantizable_products
+from taktd.engines.quantize.calibration import (
+    ChannelStatistics,
+    ConvolutionRanges,
+    quantizable,
+    quantizable_products,
+    tied_layers,
+)
 from taktd.engines.quantize.conditioning import NORMS, TINY, best_for_eight_bits
 
 # Without VNNI, x86 adds the products of inputs 2i and 2i + 1 in 16 bits, and saturates. An input may be 255, so
@@ -161,13 +167,16 @@ def quantize_for_cpu(graph: Graph, ranges: Mapping[str, ConvolutionRanges]) -> N
     # ONNX Runtime 1.23, the last for Python 3.10, has no QuantizeLinear of opset 23.
     if ranges and graph.ir.opset_imports[""] == 23 and all(node.op_type not in _NEW_IN_OPSET_23 for node in graph.ir):
         graph.ir.opset_imports[""] = 22
+    tied = tied_layers(graph)
     for name, node in quantizable(graph, "Conv").items():
         x, weight, bias, *_ = (*node.inputs, None)
         given, result = (_unsigned(*bounds) for bounds in (ranges[name].inputs, ranges[name].outputs))
         weights = constant_array(weight)
         scale = np.maximum(np.abs(weights).max((1, 2, 3)), TINY) / _UNPAIRED_LEVEL
         offsets = np.zeros_like(scale) if bias is None else constant_array(bias)
-        scale = np.maximum(scale, np.abs(offsets) / given[0] / 2**30)  # The bias must fit 32 bits.
+        # The bias must fit 32 bits, wherever these weights are used.
+        finest = min(float(_unsigned(*ranges[other].inputs)[0]) for other in tied[name])
+        scale = np.maximum(scale, np.abs(offsets) / np.float32(finest) / 2**30)
         levels = np.rint(weights / scale[:, None, None, None]).astype(np.int8)
         operands: list[Operand] = [
             graph.op("QuantizeLinear", x, *given),
