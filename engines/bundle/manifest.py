@@ -1,4 +1,4 @@
-"""manifest.json, format versions 1 to 5. Each only adds to the one before.
+"""manifest.json, format versions 1 to 6. Each only adds to the one before.
 
 docs/bundles.md describes each field.
 """
@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from taktd.engines.bundle.schema import RelativePath, Section, Spec
 
-FORMAT_VERSION: Final = 5
+FORMAT_VERSION: Final = 6
 EMULATION = "emulation"
 """In a variant's backends: a CPU can imitate it."""
 
@@ -120,7 +120,7 @@ class FileRecord(Section):
 class Manifest(Section):
     """The contents of manifest.json. `manifest_type` gives the form for one kind of model."""
 
-    format_version: Literal[1, 2, 3, 4, 5]
+    format_version: Literal[1, 2, 3, 4, 5, 6]
     kind: str
     family: str
     source: str
@@ -134,8 +134,8 @@ class Manifest(Section):
 
     @classmethod
     def of(cls, spec: Spec, **fields: Any) -> "Manifest":
-        """A new manifest, in today's format."""
-        heading = {"format_version": FORMAT_VERSION, "kind": spec.kind, spec.kind: spec}
+        """A new manifest, in the format that its spec needs."""
+        heading = {"format_version": spec.format_version, "kind": spec.kind, spec.kind: spec}
         return manifest_type(type(spec)).model_validate(heading | fields)
 
     def as_json(self, indent: int | None = None) -> str:

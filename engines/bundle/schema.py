@@ -19,6 +19,11 @@ class Spec(Section):
     """The manifest's `kind`, and the key of this section."""
 
     @property
+    def format_version(self) -> int:
+        """The version to write. One above 5 is used only where it is needed, so that an older taktd opens the rest."""
+        return 5
+
+    @property
     def files(self) -> list[str]:
         """The bundle's files that it names, such as a tokenizer."""
         return []

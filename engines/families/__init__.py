@@ -5,6 +5,7 @@ from collections.abc import Callable
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families import act, diffusion, keypoint_flow, pi, sam2, smolvla, tdmpc, wan_vae
 from taktd.engines.families.checkpoint.config import Hints
+from taktd.engines.families.checkpoint.release import refuse_if_too_old
 from taktd.engines.families.recipe import Recipe
 from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.repository import Repository
@@ -32,6 +33,7 @@ def read_checkpoint(source: Repository, hints: Hints) -> Recipe:
         advice = f"Did you mean {meant[0]}?" if meant else "Give the pretrained_model folder that LeRobot wrote."
         raise CheckpointError(f"{source.name} has no config.json. {advice}")
     config = source.json(name := name or "config.json")
+    refuse_if_too_old(config, f"{source.name}/{name}")
     family = config.get("type", config.get("model_type", config.get("_class_name")))
     if not isinstance(family, str) or family not in FAMILIES:
         found = f"is of type {family!r}" if "type" in config else "has no 'type', so it is not a LeRobot policy"

@@ -1,4 +1,4 @@
-"""ACT as LeRobot 0.6.1 runs it: a ResNet for the cameras, then a transformer that gives the chunk at once."""
+"""ACT as LeRobot runs it: a ResNet for the cameras, then a transformer that gives the chunk at once."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from taktd.engines.families.blocks.vision import RESNET_NAMED, ResNet, ResNetNam
 from taktd.engines.families.checkpoint.config import Hints, NoEffect, NormalizationMode, OnlyCamerasAndState
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import processors_without_text
+from taktd.engines.families.checkpoint.release import read_release
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value
@@ -28,7 +29,9 @@ _ENSEMBLE_DECAY = 0.01
 
 
 class ActConfig(OnlyCamerasAndState):
-    """Every field of LeRobot 0.6.1's ACT configuration, with its default."""
+    """Every field of LeRobot's ACT configuration, with its default."""
+
+    needs_state = False
 
     normalization_mapping: dict[str, NormalizationMode] = dict.fromkeys(("VISUAL", "STATE", "ACTION"), "MEAN_STD")
     n_obs_steps: Literal[1] = 1
@@ -84,7 +87,7 @@ def read(source: Repository, hints: Hints) -> Recipe:
         StageRecipe("encoder", "encode", model.encoder_graph),
         StageRecipe("decoder", "step", model.decoder_graph),
     ]
-    return policy_recipe("act", spec, {}, stages, tensors, io.notes)
+    return policy_recipe("act", spec, {}, stages, tensors, read_release(source, hints).notes + io.notes)
 
 
 @dataclass(frozen=True)
@@ -106,17 +109,18 @@ class ActModel:
         x = layers.affine(
             graph, x, layer.take("weight", width, backbone.channels, 1, 1)[..., 0, 0], layer.take("bias", width)
         )
-        graph.output("image_tokens", x, [1, len(self._positions()) - 2, width])
+        graph.output("image_tokens", x, [1, len(self._positions()) - self._leading_tokens, width])
         return graph
 
     def encoder_graph(self, portable: bool) -> Graph:
         graph, config, positions = Graph.new("encoder", portable=portable), self.config, self._positions()
-        width, joints = config.dim_model, self.spec.state.size
+        width, joints = config.dim_model, self.spec.state_size
         self.tensors.skip(r"encoder_latent_input_proj\.weight")
-        latent = self.tensors.take("encoder_latent_input_proj.bias", width)[None, None]
-        state, layer = graph.input("state", [1, 1, joints]), self.tensors / "encoder_robot_state_input_proj"
-        state = layers.linear(graph, state, layer, (width, joints), bias=True, quantizable=False)
-        x = graph.op("Concat", latent, state, graph.input("image_tokens", [1, len(positions) - 2, width]), axis=1)
+        tokens = [graph.constant(self.tensors.take("encoder_latent_input_proj.bias", width)[None, None])]
+        if self.spec.state:
+            state, layer = graph.input("state", [1, 1, joints]), self.tensors / "encoder_robot_state_input_proj"
+            tokens.append(layers.linear(graph, state, layer, (width, joints), bias=True, quantizable=False))
+        x = graph.op("Concat", *tokens, graph.input("image_tokens", [1, len(positions) - len(tokens), width]), axis=1)
         places = graph.constant(positions)
         for layer in (self.tensors / "encoder.layers" / index for index in range(config.n_encoder_layers)):
             x = self._residual(
@@ -180,10 +184,15 @@ class ActModel:
         x = graph.op(self.config.feedforward_activation.capitalize(), x)
         return layers.linear(graph, x, layer / "linear2", (width, inner), bias=True)
 
+    @property
+    def _leading_tokens(self) -> int:
+        """The latent, and the state if it reads one."""
+        return 2 if self.spec.state else 1
+
     def _positions(self) -> Floats:
         """The position embeddings of the latent, the state and each camera's cells."""
         width = self.config.dim_model
-        learnt = self.tensors.take("encoder_1d_feature_pos_embed.weight", 2, width)
+        learnt = self.tensors.take("encoder_1d_feature_pos_embed.weight", self._leading_tokens, width)
         return np.concatenate([learnt, *(_cell_positions(size, width) for size in self.spec.camera_sizes)])
 
 

@@ -1,11 +1,12 @@
-"""Diffusion Policy as LeRobot 0.6.1 runs it: keypoints of the last few ticks steer a U-Net that denoises the chunk."""
+"""Diffusion Policy as LeRobot runs it: keypoints of the last few ticks steer a U-Net that denoises the chunk."""
 
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from taktd.engines.arrays import Array, Floats
@@ -17,6 +18,7 @@ from taktd.engines.families.blocks.vision import RESNET_NUMBERED, ResNet, ResNet
 from taktd.engines.families.checkpoint.config import Hints, NoEffect, NormalizationMode, OnlyCamerasAndState
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import processors_without_text
+from taktd.engines.families.checkpoint.release import Release, Version, read_release
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe
 from taktd.engines.graph.builder import Graph, Value, ints
@@ -30,10 +32,19 @@ _NORM_EPS = 1e-5
 _MOST_JOINTS = 31
 _FINAL_GROUPS = 8
 """The groups of the U-Net's last norm, to which LeRobot does not pass n_groups."""
+_DEFAULTS_BEFORE: dict[Version, dict[str, Any]] = {
+    (0, 4, 4): {"crop_shape": [84, 84]},
+    (0, 6, 0): {
+        "horizon": 16,
+        "n_action_steps": 8,
+        "use_group_norm": True,
+        "use_separate_rgb_encoder_per_camera": False,
+    },
+}
 
 
 class DiffusionConfig(OnlyCamerasAndState):
-    """Every field of LeRobot 0.6.1's Diffusion Policy configuration, with its default."""
+    """Every field of LeRobot's Diffusion Policy configuration, with its newest default."""
 
     normalization_mapping: dict[str, NormalizationMode] = Field(
         default={"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
@@ -105,7 +116,9 @@ class DiffusionConfig(OnlyCamerasAndState):
 
 
 def read(source: Repository, hints: Hints) -> Recipe:
-    config = parse(DiffusionConfig, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
+    release = read_release(source, hints)
+    fields = _with_defaults_of(release, source.json("config.json"))
+    config = parse(DiffusionConfig, fields, f"{source.name}/config.json", CheckpointError)
     tensors = read_weights(source, config, hints)
     io = PolicyIO(source, config, processors_without_text(source, config, tensors), hints)
     # The first rows are for the ticks of the history that are already past.
@@ -122,13 +135,22 @@ def read(source: Repository, hints: Hints) -> Recipe:
         first_row=first_row,
     )
     spec = io.spec_without_text(action, solver, history=config.n_obs_steps)
-    observed = config.n_obs_steps * (spec.state.size + len(spec.cameras) * 2 * config.spatial_softmax_num_keypoints)
+    observed = config.n_obs_steps * (spec.state_size + len(spec.cameras) * 2 * config.spatial_softmax_num_keypoints)
     unet = UNet(tensors / "diffusion.unet", config, action.size, observed)
     stages = [
         StageRecipe("vision", "encode", partial(_vision_graph, tensors / "diffusion.rgb_encoder", unet, spec)),
         StageRecipe("step", "step", partial(_step_graph, unet, spec)),
     ]
-    return policy_recipe("diffusion", spec, {}, stages, tensors, io.notes)
+    return policy_recipe("diffusion", spec, {}, stages, tensors, release.notes + io.notes)
+
+
+def _with_defaults_of(release: Release, fields: dict[str, Any]) -> dict[str, Any]:
+    for change, defaults in _DEFAULTS_BEFORE.items():
+        missing = {name: value for name, value in defaults.items() if name not in fields}
+        values = ", ".join(f"{name} {value}" for name, value in missing.items())
+        if missing and release.is_before(change, f"what config.json leaves out defaults to {values}"):
+            fields = fields | missing
+    return fields
 
 
 @dataclass(frozen=True)
@@ -260,7 +282,7 @@ def _vision_graph(tensors: Weights, unet: UNet, spec: PolicySpec, portable: bool
     graph, config = Graph.new("vision", portable=portable), unet.config
     ticks, points = config.n_obs_steps, config.spatial_softmax_num_keypoints
     backbones: dict[str, ResNet] = {}
-    features = [graph.input("state", [1, ticks, spec.state.size])]
+    features = [graph.input("state", [1, ticks, spec.state_size])]
     for index, size in enumerate(spec.camera_sizes):
         encoder = tensors / index if config.use_separate_rgb_encoder_per_camera else tensors
         own = ResNet(graph, encoder / "backbone", RESNET_NUMBERED, group_norm=config.use_group_norm)
@@ -276,6 +298,8 @@ def _vision_graph(tensors: Weights, unet: UNet, spec: PolicySpec, portable: bool
     observed = graph.reshape(graph.op("Concat", *features, axis=2), 1, 1, -1)
     graph.output("latents", observed, [1, 1, unet.observed_width])
     graph.output("steering", unet.steering(graph, observed), [1, 1, unet.steering_width])
+    if not config.use_separate_rgb_encoder_per_camera:
+        DeduplicateHashedInitializersPass()(graph.model)  # The norms and the head were read once for each camera.
     return graph
 
 

@@ -110,9 +110,9 @@ def _context_graph(tensors: Weights, sizes: KeypointFlowSizes, spec: PolicySpec,
         present = graph.op("Cast", tokens_present(graph, spec), to=ir.DataType.FLOAT)
         words = graph.op("Mul", words, graph.reshape(present, -1, 1))
     words = graph.op("ReduceSum", words, ints(1))
-    x = graph.op("Concat", keypoints, words, graph.input("state", [1, 1, spec.state.size]), axis=-1)
+    x = graph.op("Concat", keypoints, words, graph.input("state", [1, 1, spec.state_size]), axis=-1)
     # Eight bits would blur the keypoints by most of a pixel.
-    shape = (sizes.width, 2 * sizes.channels[-1] + sizes.word_width + spec.state.size)
+    shape = (sizes.width, 2 * sizes.channels[-1] + sizes.word_width + spec.state_size)
     x = layers.linear(graph, x, tensors / "context_in", shape, bias=True, quantizable=False)
     x = _blocks(graph, x, tensors / "context_blocks", sizes.context_blocks, sizes.width)
     graph.output("latents", x, [1, 1, sizes.width])

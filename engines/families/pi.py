@@ -1,4 +1,4 @@
-"""π0 and π0.5 as LeRobot 0.6.1 runs them: PaliGemma reads the observation once, and a smaller Gemma is the flow.
+"""π0 and π0.5 as LeRobot runs them: PaliGemma reads the observation once, and a smaller Gemma is the flow.
 
 Every token of the prefix sees every other, and the chunk's rows see all of them. On the CPU only real tokens are
 computed. A portable graph has a slot for every camera and word that there could be.
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from taktd.engines.arrays import Array
 from taktd.engines.documents import parse
@@ -25,7 +25,8 @@ from taktd.engines.families.blocks.vision import SiglipConfig, siglip
 from taktd.engines.families.checkpoint.config import FlowConfig, Hints, NoEffect
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import PREPROCESSOR, Processors, instruction_of, read_processors
-from taktd.engines.families.checkpoint.tokenizer import read_tokenizer
+from taktd.engines.families.checkpoint.release import TRANSFORMERS_5, read_release
+from taktd.engines.families.checkpoint.tokenizer import policy_tokenizer
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
 from taktd.engines.graph.builder import Graph, Value, ints
@@ -37,11 +38,13 @@ _VISION_HEADS = 16
 _ROTARY_WAVELENGTH = 10_000
 # A stage is built whole in memory, and a layer of PaliGemma has 440 MB.
 _LAYERS_IN_A_STAGE = 6
+_DEFAULT_STATE_WIDTH = 32
+_TABLE = "paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight"
 _Variant = Literal["gemma_300m", "gemma_2b"]
 
 
 class PiConfig(FlowConfig):
-    """Every field of LeRobot 0.6.1's configurations of π0 and π0.5, with its default."""
+    """Every field of LeRobot's configurations of π0 and π0.5, with its default."""
 
     # The widths and depths that these stand for are read from the weights.
     paligemma_variant: _Variant = "gemma_2b"
@@ -49,18 +52,32 @@ class PiConfig(FlowConfig):
     num_inference_steps: PositiveInt = 10
     image_resolution: tuple[PositiveInt, PositiveInt] = (224, 224)
     use_relative_actions: bool = False
+    use_visual_memory: bool = False
+    use_proprioceptive_memory: bool = False
+    rtc_training_max_delay: NonNegativeInt = 0
 
+    # Only the two memories read these.
+    memory_frames: NoEffect = None
+    memory_stride: NoEffect = None
+    memory_temporal_attention_every: NoEffect = None
     # LeRobot takes these from the processors' files when it loads a checkpoint, and so does taktd.
     tokenizer_max_length: NoEffect = None
+    text_tokenizer_name: NoEffect = None
     relative_exclude_joints: NoEffect = None
     action_feature_names: NoEffect = None
     # Training and loading.
-    dtype: NoEffect = None
     time_sampling_beta_alpha: NoEffect = None
     time_sampling_beta_beta: NoEffect = None
     time_sampling_scale: NoEffect = None
     time_sampling_offset: NoEffect = None
     gradient_checkpointing: NoEffect = None
+
+    @field_validator("use_visual_memory", "use_proprioceptive_memory")
+    @classmethod
+    def _has_no_memory(cls, is_on: bool) -> bool:
+        if is_on:
+            raise ValueError("π0.5's memory of earlier observations is not supported; train the policy without it")
+        return is_on
 
     @model_validator(mode="after")
     def _check(self) -> "PiConfig":
@@ -85,10 +102,18 @@ def read(source: Repository, hints: Hints) -> Recipe:
         )
     tensors = read_weights(source, config, hints, partial(_usual_name, is_pi05=is_pi05))
     io = PolicyIO(source, config, processors, hints)
-    spec = _spec(config, processors, io)
+    release = read_release(source, hints)
+    if not (tensors.has(_TABLE) or config.use_peft):  # Only 0.4 tied the table to the head, and saved just the head.
+        release = release.probably_before(TRANSFORMERS_5)
+    in_prompt = ", and the state in the prompt is padded with zeros" * is_pi05
+    is_old = release.is_before(TRANSFORMERS_5, f"frames are padded with −3, not with black{in_prompt}")
+    spec = _spec(config, processors, io, pads_prompt=is_old and is_pi05)
+    if config.rtc_training_max_delay:
+        io.notes.append("It was trained to continue a given prefix. taktd steers it as LeRobot's guided mode does.")
     model = PiModel(tensors, config, spec)
+    resize = partial(resize_graph, spec.images.size, centred=True, padding=-1 if is_old else 0, clips=_clips(spec))
     stages = [
-        StageRecipe("resize", "camera", partial(resize_graph, spec.images.size, centred=True)),
+        StageRecipe("resize", "camera", resize),
         vision_stage(spec, model.vision_graph),
         StageRecipe("embed", "encode", model.embed_graph),
         *(
@@ -97,7 +122,8 @@ def read(source: Repository, hints: Hints) -> Recipe:
         ),
         StageRecipe("step", "step", model.step_graph),
     ]
-    return policy_recipe(config.type, spec, _tokenizer(processors, hints), stages, tensors, io.notes)
+    tokenizer = _tokenizer(source, processors, hints)
+    return policy_recipe(config.type, spec, tokenizer, stages, tensors, release.notes + io.notes)
 
 
 def _usual_name(name: str, is_pi05: bool) -> str:
@@ -106,16 +132,19 @@ def _usual_name(name: str, is_pi05: bool) -> str:
     return re.sub(r"^(action_)?time_mlp", "time_mlp" if is_pi05 else "action_time_mlp", name)
 
 
-def _spec(config: PiConfig, processors: Processors, io: PolicyIO) -> PolicySpec:
+def _spec(config: PiConfig, processors: Processors, io: PolicyIO, *, pads_prompt: bool) -> PolicySpec:
     action, state = io.action(config.chunk_size, config.n_action_steps), io.state()
     if action.size > config.max_action_dim or (state.size > config.max_state_dim and not processors.state_in_prompt):
         raise CheckpointError("config.json: the action or the state is wider than max_action_dim or max_state_dim")
+    instruction = instruction_of(processors)
+    if pads_prompt and (state_width := _prompt_width(config, processors)) > state.size:
+        instruction = instruction.model_copy(update={"state_width": state_width})
     steps, (height, width) = config.num_inference_steps, config.image_resolution
     return PolicySpec(
         cameras=io.cameras(config.cameras),
         images=Images(size=ImageSize(height=height, width=width), fit="pad_centre"),
         state=state,
-        instruction=instruction_of(processors),
+        instruction=instruction,
         rename=io.rename(),
         action=action,
         solver=Solver(steps=steps, step_size=-1 / steps, noise_law="normal", width=config.max_action_dim),
@@ -123,10 +152,27 @@ def _spec(config: PiConfig, processors: Processors, io: PolicyIO) -> PolicySpec:
     )
 
 
-def _tokenizer(processors: Processors, hints: Hints) -> dict[str, Any]:
-    name = hints.backbone or processors.tokenizer.tokenizer_name
+def _prompt_width(config: PiConfig, processors: Processors) -> int:
+    """How many numbers LeRobot 0.4 wrote in training. A fine-tune loaded the step, whose file does not say."""
+    assert processors.prompt is not None
+    return processors.prompt.max_state_dim or (_DEFAULT_STATE_WIDTH if config.pretrained_path else config.max_state_dim)
+
+
+def _clips(spec: PolicySpec) -> bool:
+    """LeRobot clips each frame that it resizes, which shows if the frames are normalised."""
+    normalized = [camera for camera in spec.cameras if camera.scaling.mode != "IDENTITY"]
+    are_resized = {camera.trained_size != spec.images.size for camera in normalized}
+    if len(are_resized) > 1:
+        raise CheckpointError(
+            "normalised frames are not supported where only some cameras have the size of image_resolution, since "
+            "LeRobot clips the others. Train with VISUAL set to IDENTITY, which is the default."
+        )
+    return True in are_resized
+
+
+def _tokenizer(source: Repository, processors: Processors, hints: Hints) -> dict[str, Any]:
     try:
-        return read_tokenizer(Repository(name))
+        return policy_tokenizer(source, processors, hints)
     except CheckpointError as error:
         raise CheckpointError(
             f"cannot use the tokenizer: {error}\nPaliGemma's is gated: accept its licence on the Hugging Face page of "
@@ -251,8 +297,8 @@ class PiModel:
         tensors, spec, width = self._tensors, self._spec, self._expert_sizes.hidden_size
         if not self._is_pi05:
             # The state is padded with zeros, so the weights beyond its size never count.
-            weight = tensors.take("state_proj.weight", width, self._state_width)[:, : spec.state.size]
-            state = graph.input("state", [1, 1, spec.state.size])
+            weight = tensors.take("state_proj.weight", width, self._state_width)[:, : spec.state_size]
+            state = graph.input("state", [1, 1, spec.state_size])
             state = layers.affine(graph, state, weight, tensors.take("state_proj.bias", width), quantizable=False)
             return graph.op(
                 "Concat", state, decoder.embed_actions(graph, tensors, spec, width, self._periods), axis=1

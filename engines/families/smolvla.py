@@ -1,4 +1,4 @@
-"""SmolVLA as LeRobot 0.6.1 runs it: vision for each camera, the prefix once, and the action expert for each step.
+"""SmolVLA as LeRobot runs it: vision for each camera, the prefix once, and the action expert for each step.
 
 On the CPU only real tokens are computed. A portable graph has a slot for every camera and word that there could be.
 As in LeRobot, an unused slot is masked and takes no position, so both give the same answer.
@@ -20,7 +20,7 @@ from taktd.engines.families.blocks import decoder, layers
 from taktd.engines.families.blocks.decoder import DecoderConfig, KeyValueCache, Rotary
 from taktd.engines.families.blocks.inputs import resize_graph, token_ids, tokens_present
 from taktd.engines.families.blocks.vision import SiglipConfig, siglip
-from taktd.engines.families.checkpoint.config import ACTION, STATE, FlowConfig, Hints, NoEffect, NormalizationMode
+from taktd.engines.families.checkpoint.config import ACTION, STATE, FlowConfig, Hints, NoEffect
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import (
     EMBEDDED_PATTERN,
@@ -31,7 +31,8 @@ from taktd.engines.families.checkpoint.processors import (
     instruction_of,
     read_processors,
 )
-from taktd.engines.families.checkpoint.tokenizer import read_tokenizer
+from taktd.engines.families.checkpoint.release import TRANSFORMERS_5, Release, read_release
+from taktd.engines.families.checkpoint.tokenizer import pinned_repository, policy_tokenizer
 from taktd.engines.families.checkpoint.weights import Weights, read_weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, policy_recipe, vision_stage
 from taktd.engines.graph.builder import Graph, Value, ints
@@ -49,9 +50,8 @@ _ROTARY_WAVELENGTH = 10_000
 
 
 class SmolVLAConfig(FlowConfig):
-    """Every field of LeRobot 0.6.1's SmolVLA configuration, with its default."""
+    """Every field of LeRobot's SmolVLA configuration, with its default."""
 
-    normalization_mapping: dict[str, NormalizationMode] = {"STATE": "MEAN_STD", "ACTION": "MEAN_STD"}  # noqa: RUF012
     resize_imgs_with_padding: tuple[PositiveInt, PositiveInt] = (512, 512)  # Width first. LeRobot cannot save None.
     adapt_to_pi_aloha: bool = False
     tokenizer_max_length: PositiveInt = 48
@@ -118,8 +118,8 @@ class SmolVLAModel:
             raise CheckpointError(
                 f"num_expert_layers {config.num_expert_layers} must divide the {self.backbone_layers} backbone layers"
             )
-        if self.spec.state.size > config.max_state_dim:
-            raise CheckpointError(f"{STATE} has {self.spec.state.size} values, more than max_state_dim")
+        if self.spec.state_size > config.max_state_dim:
+            raise CheckpointError(f"{STATE} has {self.spec.state_size} values, more than max_state_dim")
         if self.expert.hidden_size % 2:
             raise CheckpointError(f"expert_width_multiplier gives the {ACTION} expert an odd width")
 
@@ -168,20 +168,22 @@ def read(source: Repository, hints: Hints) -> Recipe:
     tensors = read_weights(source, config, hints)
     processors = _processors(source, config, tensors)
     io = PolicyIO(source, config, processors, hints)
-    spec = _spec(config, processors, io)
+    spec, release = _spec(config, processors, io), read_release(source, hints)
+    is_transformers_4, falls_short = _as_with_transformers_4(release, tensors)
 
     # A checkpoint holds the backbone's weights, but neither its configuration nor its tokenizer.
     try:
-        backbone_source = Repository(hints.backbone or config.vlm_model_name)
+        backbone_source = pinned_repository(hints.backbone or config.vlm_model_name)
         where = f"{backbone_source.name}/config.json"
         backbone = parse(SmolVLMConfig, backbone_source.json("config.json"), where, CheckpointError)
-        tokenizer = read_tokenizer(Repository(hints.backbone or processors.tokenizer.tokenizer_name))
+        tokenizer = policy_tokenizer(source, processors, hints, is_transformers_4=is_transformers_4)
     except CheckpointError as error:
         raise CheckpointError(
             f"cannot use the backbone (vlm_model_name): {error}\n"
             "--backbone takes another id, or a folder with its config.json, tokenizer.json and tokenizer_config.json."
         ) from error
 
+    backbone.vision_config.positions_fall_short = falls_short
     model = SmolVLAModel(config, backbone, spec, _marker_ids(tokenizer) if config.add_image_special_tokens else None)
     _skip_unused(tensors, model)
     tensors.skip(EMBEDDED_PATTERN)
@@ -191,7 +193,24 @@ def read(source: Repository, hints: Hints) -> Recipe:
         StageRecipe("prefix", "encode", partial(_prefix_graph, tensors, model)),
         StageRecipe("step", "step", partial(_step_graph, tensors, model)),
     ]
-    return policy_recipe("smolvla", spec, tokenizer, stages, tensors, io.notes)
+    return policy_recipe("smolvla", spec, tokenizer, stages, tensors, release.notes + io.notes)
+
+
+def _as_with_transformers_4(release: Release, tensors: Weights) -> tuple[bool, bool]:
+    """Whether it was trained with transformers 4, and whether that moved the patches' positions.
+
+    The published backbone runs in bfloat16, which rounds that fault away. LeRobot 0.3 had no transformers with it.
+    """
+    is_float32 = tensors.is_float32(f"{_BACKBONE}.vision_model.embeddings.patch_embedding.weight")
+    may_fall_short = is_float32 and release.candidates[-1] >= (0, 4, 0)
+    behaviour = "spaces before a digit are tokenized as transformers 4 did"
+    if may_fall_short:
+        behaviour += (
+            ", and each patch takes the position before its own, as in transformers 4.55 to 4.57 (for an earlier "
+            "transformers, give the release as 0.3.3)"
+        )
+    is_old = release.is_before(TRANSFORMERS_5, behaviour)
+    return is_old, is_old and may_fall_short
 
 
 def _processors(source: Repository, config: SmolVLAConfig, tensors: Weights) -> Processors:
@@ -409,8 +428,8 @@ def _embed(graph: Graph, tensors: Weights, model: SmolVLAModel) -> Value:
         words = graph.op("Mul", words, np.array(math.sqrt(width), np.float32))
 
     # The state is padded with zeros, so the weights beyond its size never count.
-    weight = tensors.take("model.state_proj.weight", width, model.config.max_state_dim)[:, : spec.state.size]
-    state = graph.input("state", [1, 1, spec.state.size])
+    weight = tensors.take("model.state_proj.weight", width, model.config.max_state_dim)[:, : spec.state_size]
+    state = graph.input("state", [1, 1, spec.state_size])
     state = layers.affine(graph, state, weight, tensors.take("model.state_proj.bias", width), quantizable=False)
     return graph.op("Concat", graph.reshape(images, 1, -1, width), words, state, axis=1)
 

@@ -11,7 +11,15 @@ from taktd.engines.documents import parse
 from taktd.engines.errors import CheckpointError, listing
 from taktd.engines.families.blocks import layers
 from taktd.engines.families.blocks.inputs import normalized_frame, normalized_vector
-from taktd.engines.families.checkpoint.config import ACTION, STATE, Feature, Hints, NoEffect, PolicyConfig
+from taktd.engines.families.checkpoint.config import (
+    ACTION,
+    STATE,
+    Feature,
+    Hints,
+    NoEffect,
+    NormalizationMode,
+    PolicyConfig,
+)
 from taktd.engines.families.checkpoint.policy_io import PolicyIO
 from taktd.engines.families.checkpoint.processors import (
     EMBEDDED_PATTERN,
@@ -22,6 +30,7 @@ from taktd.engines.families.checkpoint.processors import (
     embedded_normalizers,
     read_processors,
 )
+from taktd.engines.families.checkpoint.release import read_release
 from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import Recipe, StageRecipe, latent_space_of
 from taktd.engines.graph.builder import Graph, Value
@@ -43,10 +52,11 @@ class TdmpcConfig(PolicyConfig):
     """The fields of LeRobot's TD-MPC configuration that shape the world model."""
 
     n_obs_steps: Literal[1] = 1
-    image_encoder_hidden_dim: PositiveInt
-    state_encoder_hidden_dim: PositiveInt
-    latent_dim: PositiveInt
-    mlp_dim: PositiveInt
+    normalization_mapping: dict[str, NormalizationMode] = {"ACTION": "MIN_MAX"}  # noqa: RUF012
+    image_encoder_hidden_dim: PositiveInt = 32
+    state_encoder_hidden_dim: PositiveInt = 256
+    latent_dim: PositiveInt = 50
+    mlp_dim: PositiveInt = 512
 
     @field_validator("input_features")
     @classmethod
@@ -62,7 +72,9 @@ class TdmpcConfig(PolicyConfig):
 
 
 def read(source: Repository, hints: Hints) -> Recipe:
-    hints.refuse_all_but("TD-MPC", "dataset", "fps", "joints", "action_space", "rename", "statistics", "unnormalized")
+    hints.refuse_all_but(
+        "TD-MPC", "dataset", "fps", "joints", "action_space", "rename", "statistics", "unnormalized", "lerobot_version"
+    )
     fields = dict.fromkeys(_OF_PLANNING_AND_TRAINING, (NoEffect, None))
     schema: type[TdmpcConfig] = create_model("Config", __base__=TdmpcConfig, **fields)  # type: ignore[call-overload]
     config = parse(schema, source.json("config.json"), f"{source.name}/config.json", CheckpointError)
@@ -103,7 +115,7 @@ def read(source: Repository, hints: Hints) -> Recipe:
         ),
         StageRecipe("dynamics", "dynamics", partial(_dynamics_graph, tensors / "model", config, action)),
     ]
-    return Recipe("tdmpc", spec, stages, tensors, io.notes)
+    return Recipe("tdmpc", spec, stages, tensors, read_release(source, hints).notes + io.notes)
 
 
 def _vector(name: str, size: int, joints: list[str] | None, normalizer: Normalizer) -> Vector:

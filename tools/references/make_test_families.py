@@ -1,8 +1,7 @@
 """Writes tests/data/families: tiny ACT, Diffusion Policy, π0 and π0.5 checkpoints that LeRobot saved, with its answers.
 
-Run it in the environment that tools/references/lerobot_oracle.py needs. LeRobot fixes the widths of its ResNets and its
-Gemmas, so they are narrowed here, and nothing else is changed. A checkpoint without weights uses those that
-`weights.txt` names.
+Run it in the environment that tools/references/lerobot_oracle.py needs. Its networks are narrowed, and nothing else is
+changed. A checkpoint without weights uses those that `weights.txt` names.
 """
 
 import json
@@ -11,23 +10,21 @@ import re
 import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import lerobot_oracle as oracle
 import numpy as np
 import torch
-import torchvision
 import transformers
 from lerobot.configs.types import NormalizationMode
+from narrow_networks import VOCABULARY, narrow
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, normalizers, processors, trainers
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests/data/families"
-WEIGHTS, TOKENIZER, VOCABULARY = "model.safetensors", "tokenizer", 400
+WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer"
 TASKS = ["open the drawer", " Move_cube  42\nto the café "]
 _PI = {"chunk_size": 10, "n_action_steps": 8, "max_state_dim": 16, "max_action_dim": 16, "image_resolution": (28, 28)}
 TINY = {
@@ -111,43 +108,6 @@ VARIANTS = {
         "pi05", _RELATIVE | modes("IDENTITY", "MEAN_STD", "QUANTILE10") | {"max_period": 9.0}, weights_of="pi05"
     ),
 }
-
-
-class NarrowResNet(torchvision.models.ResNet):
-    def _make_layer(self, block: Any, planes: int, *arguments: Any, **options: Any) -> torch.nn.Sequential:
-        if planes == 64:
-            self.inplanes, self.conv1, self.bn1 = 16, torch.nn.Conv2d(3, 16, 7, 2, 3, bias=False), self._norm_layer(16)
-        layer = super()._make_layer(block, (32 if planes == 512 else 16) // block.expansion, *arguments, **options)
-        self.outputs = self.inplanes
-        return layer
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.fc = torch.nn.Linear(self.outputs, 1)
-
-
-def narrow(patches: ExitStack) -> None:
-    patches.enter_context(mock.patch("torchvision.models.resnet.ResNet", NarrowResNet))
-    for family in ("pi0", "pi05"):
-        module = import_module(f"lerobot.policies.{family}.modeling_{family}")
-        sizes = {
-            "gemma_2b": module.GemmaConfig(24, 7, 32, 2, 1, 8),
-            "gemma_300m": module.GemmaConfig(16, 7, 24, 2, 1, 8),
-        }
-        patches.enter_context(mock.patch.object(module, "get_gemma_config", sizes.get))
-
-        def paligemma(config: Any, kind: Any = module.PaliGemmaForConditionalGenerationWithPiGemma) -> Any:
-            vision = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "patch_size": 7}
-            config.vision_config.update(vision | {"projection_dim": 24})
-            config.text_config.vocab_size = VOCABULARY
-            return kind(config=config)
-
-        def expert(config: Any, kind: Any = module.PiGemmaForCausalLM) -> Any:
-            config.vocab_size = 8
-            return kind(config=config)
-
-        patches.enter_context(mock.patch.object(module, "PaliGemmaForConditionalGenerationWithPiGemma", paligemma))
-        patches.enter_context(mock.patch.object(module, "PiGemmaForCausalLM", expert))
 
 
 def write_tokenizer() -> None:

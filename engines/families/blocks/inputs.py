@@ -6,18 +6,25 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from taktd.engines.arrays import Array
 from taktd.engines.graph.builder import Graph, Value, ints
 from taktd.engines.kinds.inputs import ImageSize
 from taktd.engines.kinds.policy.spec import PolicySpec
 
 
-def resize_graph(size: ImageSize, portable: bool = False, *, centred: bool = False) -> Graph:
+def resize_graph(
+    size: ImageSize, portable: bool = False, *, centred: bool = False, padding: float = 0, clips: bool = False
+) -> Graph:
     """Normalise, shrink or enlarge to `fitted_size`, pad on the left and top or all round, and map [0, 1] to [-1, 1].
 
     The resize is PyTorch's bilinear one: half-pixel centres, no antialiasing, no rounding back to 8 bits.
+    `padding` is on the scale of the normalised pixels, which `clips` holds between that and 1.
     """
     graph = Graph.new("resize", portable=portable)
-    x = _gathered(graph, size) if portable else _resized(graph, size, centred)
+    fill = np.array(padding, np.float32)
+    x = _gathered(graph, size, fill) if portable else _resized(graph, size, centred, fill)
+    if clips:
+        x = graph.op("Clip", x, fill, np.array(1, np.float32))
     x = graph.op("Sub", graph.op("Add", x, x), np.array(1, np.float32))
     graph.output("pixels", x, [1, 3, size.height, size.width])
     return graph
@@ -63,7 +70,7 @@ def _standardized(graph: Graph, x: Value, mean: ArrayLike, std: ArrayLike) -> Va
     return graph.op("Div", graph.op("Sub", x, np.asarray(mean, np.float32)), np.asarray(std, np.float32))
 
 
-def _resized(graph: Graph, size: ImageSize, centred: bool) -> Value:
+def _resized(graph: Graph, size: ImageSize, centred: bool, fill: Array) -> Value:
     frame = graph.input("frame", ["height", "width", 3], ir.DataType.UINT8)
     fitted = graph.input("fitted_size", [2], ir.DataType.INT64)
     x = graph.op("Cast", graph.op("Transpose", frame, perm=[2, 0, 1]), to=ir.DataType.FLOAT)
@@ -72,10 +79,10 @@ def _resized(graph: Graph, size: ImageSize, centred: bool) -> Value:
     missing = graph.op("Sub", ints(size.height, size.width), fitted)
     before = graph.op("Div", missing, ints(2)) if centred else missing
     pads = graph.op("Concat", ints(0, 0), before, ints(0, 0), graph.op("Sub", missing, before), axis=0)
-    return graph.op("Pad", _normalized(graph, x), pads)
+    return graph.op("Pad", _normalized(graph, x), pads, fill)
 
 
-def _gathered(graph: Graph, size: ImageSize) -> Value:
+def _gathered(graph: Graph, size: ImageSize, fill: Array) -> Value:
     """Each pixel is a weighted sum of four that tables point to, so no shape depends on a tensor's values."""
     height, width = size.height, size.width
     frame = graph.op("Cast", graph.input("frame_pixels", ["pixels", 3], ir.DataType.UINT8), to=ir.DataType.FLOAT)
@@ -93,7 +100,7 @@ def _gathered(graph: Graph, size: ImageSize) -> Value:
     corners = graph.op("Transpose", graph.op("Gather", frame, places), perm=[0, 3, 1, 2])
     x = graph.op("ReduceSum", graph.op("Mul", corners, weights), ints(0))
     inside = graph.op("Greater", graph.op("ReduceSum", weights, ints(0)), np.array(0.5, np.float32))
-    return graph.op("Where", inside, _normalized(graph, x), np.array(0, np.float32))
+    return graph.op("Where", inside, _normalized(graph, x), fill)
 
 
 def _normalized(graph: Graph, x: Value) -> Value:

@@ -105,6 +105,8 @@ class SiglipConfig(BaseModel):
     layer_norm_eps: PositiveFloat = 1e-6
     fixed_positions: bool = False
     """PaliGemma's takes only its own size. SmolVLM's maps any grid to the positions that it knows."""
+    positions_fall_short: bool = False
+    """In float32, transformers 4.55 to 4.57 take a hair off each patch's place, which makes it the one before."""
 
 
 def siglip(
@@ -127,16 +129,19 @@ def _embed_patches(graph: Graph, pixels: Value, tensors: Weights, config: Siglip
     x = graph.op("Conv", pixels, kernel, tensors.take("patch_embedding.bias", width), strides=[patch, patch])
     x = graph.op("Transpose", graph.reshape(x, 0, width, -1), perm=[0, 2, 1])
     rows, columns = (
-        np.arange(side) if config.fixed_positions else _nearest_trained_positions(count, side) for count in grid
+        np.arange(side) if config.fixed_positions else _trained_positions(count, side, config.positions_fall_short)
+        for count in grid
     )
     table = tensors.take("position_embedding.weight", side * side, width)
     return graph.op("Add", x, table[(rows[:, None] * side + columns).ravel()])
 
 
-def _nearest_trained_positions(count: int, trained_count: int) -> Array:
+def _trained_positions(count: int, trained_count: int, falls_short: bool) -> Array:
     """Each patch's trained position. In float32, as in transformers: exact arithmetic breaks ties differently."""
     boundaries = np.arange(1 / trained_count, 1.0, 1 / trained_count).astype(np.float32)
     fractions = np.arange(count, dtype=np.float32) * (np.float32(1) / np.float32(count))
+    if falls_short:
+        fractions = np.arange(count, dtype=np.float32) / np.float32(count) * np.float32(1 - 1e-6)
     return np.searchsorted(boundaries, fractions, side="right")
 
 

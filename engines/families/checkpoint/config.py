@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -35,6 +35,7 @@ class Hints:
     backbone: str | None = None
     base: str | None = None
     size: tuple[int, int] | None = None
+    lerobot_version: str | None = None
 
     def refuse_all_but(self, model: str, *allowed: str) -> None:
         if given := [name for name, value in vars(self).items() if value and name not in allowed]:
@@ -58,6 +59,8 @@ class Feature(Strict):
 class PolicyConfig(Strict):
     """The fields of config.json that all LeRobot policies share."""
 
+    needs_state: ClassVar[bool] = True
+
     type: str
     input_features: dict[str, Feature]
     output_features: dict[str, Feature]
@@ -66,6 +69,7 @@ class PolicyConfig(Strict):
     use_peft: bool = False
 
     device: NoEffect = None
+    dtype: NoEffect = None
     use_amp: NoEffect = None
     push_to_hub: NoEffect = None
     repo_id: NoEffect = None
@@ -73,6 +77,7 @@ class PolicyConfig(Strict):
     tags: NoEffect = None
     license: NoEffect = None
     pretrained_revision: NoEffect = None
+    optimizer_fused: NoEffect = None
 
     @property
     def cameras(self) -> dict[str, Feature]:
@@ -82,7 +87,8 @@ class PolicyConfig(Strict):
     @field_validator("input_features")
     @classmethod
     def _has_state_and_camera(cls, features: dict[str, Feature]) -> dict[str, Feature]:
-        _require_vector(features, STATE)
+        if cls.needs_state or any(name == STATE or each.type == "STATE" for name, each in features.items()):
+            _require_vector(features, STATE)
         cameras = {name: feature.shape for name, feature in features.items() if feature.type == "VISUAL"}
         if not cameras:
             raise ValueError("needs at least one VISUAL feature")
@@ -110,8 +116,9 @@ class OnlyCamerasAndState(PolicyConfig):
 
 
 class FlowConfig(PolicyConfig):
-    """The fields that LeRobot 0.6.1's configurations of SmolVLA and the π models share, with their defaults."""
+    """The fields that LeRobot's configurations of SmolVLA and the π models share, with their defaults."""
 
+    normalization_mapping: dict[str, NormalizationMode] = {"STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     chunk_size: PositiveInt = 50
     n_action_steps: PositiveInt = 50
     max_state_dim: PositiveInt = 32

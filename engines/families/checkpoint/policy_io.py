@@ -130,6 +130,7 @@ class PolicyIO:
             "statistics",
             "unnormalized",
             "base",
+            "lerobot_version",
         )
         sizes = self._sizes_in_dataset()
         cameras = [
@@ -142,10 +143,12 @@ class PolicyIO:
             for name, feature in self._config.cameras.items()
         ]
         assert cameras[0].trained_size is not None
+        if STATE not in self._config.input_features:
+            self.notes.append("It reads no state, so a Controller needs pose= in each step.")
         return PolicySpec(
             cameras=cameras,
             images=Images(size=cameras[0].trained_size, fit="as_trained"),
-            state=self.state(),
+            state=self.state() if STATE in self._config.input_features else None,
             instruction=None,
             rename=self.rename(),
             action=action,
@@ -158,6 +161,8 @@ class PolicyIO:
         return {self._renamed(name): size for name, size in self._dataset.cameras.items()} if self._dataset else {}
 
     def _state_size(self) -> int:
+        if STATE not in self._config.input_features:
+            return 0
         return self.inputs.width(STATE) or self._config.input_features[STATE].shape[0]
 
     def _find_dataset(self, source: Repository) -> DatasetInfo | None:

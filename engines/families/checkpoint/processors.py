@@ -29,9 +29,9 @@ POSTPROCESSOR = "policy_postprocessor.json"
 
 _RENAME = "rename_observations_processor"
 _NEWLINE = "smolvla_new_line_processor"
-_SAME_AS = {"pi0_new_line_processor": _NEWLINE}
 _PROMPT = "pi05_prepare_state_tokenizer_processor_step"
 _RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
+_SAME_AS = {"pi0_new_line_processor": _NEWLINE, "delta_actions_processor": _RELATIVE}
 _TOKENIZE = "tokenizer_processor"
 _NORMALIZE = "normalizer_processor"
 _UNNORMALIZE = "unnormalizer_processor"
@@ -187,9 +187,12 @@ class RelativeStep(Strict):
         return [not any(part.lower() in name.lower() for part in self.exclude_joints if part) for name in names]
 
 
-class _PromptStep(Strict):
-    max_state_dim: NoEffect = None
+class PromptStep(Strict):
+    """The settings of the step that writes π0.5's state into its prompt."""
+
+    max_state_dim: PositiveInt | None = None
     task_key: Literal["task"] = "task"
+    include_state_in_prompt: Literal[True] = True
 
 
 _HARMLESS: dict[str, type[Strict]] = {
@@ -202,6 +205,7 @@ class _SavedStep(Strict):
     registry_name: str
     config: dict[str, Any] = {}  # noqa: RUF012
     state_file: RelativePath | None = None
+    artifacts: dict[Literal["tokenizer_name"], RelativePath] = {}  # noqa: RUF012
 
 
 class _SavedPipeline(Strict):
@@ -219,7 +223,13 @@ class Processors:
     inputs: Normalizer
     outputs: Normalizer
     relative: RelativeStep | None = None
-    state_in_prompt: bool = False
+    prompt: PromptStep | None = None
+    tokenizer_folder: str | None = None
+    """Where in the checkpoint its tokenizer is, from LeRobot 0.7 on."""
+
+    @property
+    def state_in_prompt(self) -> bool:
+        return self.prompt is not None
 
 
 def read_processors(source: Repository, *, tokenizes: bool = True) -> Processors:
@@ -232,8 +242,9 @@ def read_processors(source: Repository, *, tokenizes: bool = True) -> Processors
     )
     if relative.enabled != absolute.enabled:
         raise CheckpointError(f"{_RELATIVE} and {_ABSOLUTE} must both be enabled, or neither; see {PREPROCESSOR}")
+    prompt = None
     if _PROMPT in before:
-        parse(_PromptStep, before[_PROMPT].config, f"{PREPROCESSOR}: {_PROMPT}", CheckpointError)
+        prompt = parse(PromptStep, before[_PROMPT].config, f"{PREPROCESSOR}: {_PROMPT}", CheckpointError)
     order = [*before, *after]
     pairs = [
         (_RENAME, _NORMALIZE),
@@ -258,7 +269,8 @@ def read_processors(source: Repository, *, tokenizes: bool = True) -> Processors
         inputs=_read_normalizer(source, PREPROCESSOR, before[_NORMALIZE]),
         outputs=_read_normalizer(source, POSTPROCESSOR, after[_UNNORMALIZE]),
         relative=relative if relative.enabled else None,
-        state_in_prompt=_PROMPT in before,
+        prompt=prompt,
+        tokenizer_folder=before[_TOKENIZE].artifacts.get("tokenizer_name") if tokenizes else None,
     )
 
 

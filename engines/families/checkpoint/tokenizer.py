@@ -1,8 +1,11 @@
 """A checkpoint's tokenizer, as transformers would load it."""
 
+from pathlib import Path
 from typing import Any
 
 from taktd.engines.errors import CheckpointError
+from taktd.engines.families.checkpoint.config import Hints
+from taktd.engines.families.checkpoint.processors import Processors
 from taktd.engines.repository import Repository
 
 # The tokenizer classes that are understood.
@@ -11,13 +14,31 @@ _GEMMA = ("GemmaTokenizer", "GemmaTokenizerFast")
 _GPT2 = ("GPT2Tokenizer", "GPT2TokenizerFast")
 
 
-def read_tokenizer(source: Repository) -> dict[str, Any]:
-    """The contents of a tokenizer.json that gives the ids that transformers 5 gives."""
-    definition = source.json("tokenizer.json") | {"padding": None, "truncation": None}
-    settings = source.json("tokenizer_config.json")
+def pinned_repository(name: str) -> Repository:
+    """LeRobot may name a backbone or a tokenizer as `owner/name@revision`."""
+    repository, _, revision = name.partition("@")
+    if not revision or Path(name).is_absolute() or Path(name).exists():
+        return Repository(name)
+    return Repository(repository, revision=revision)
+
+
+def policy_tokenizer(
+    checkpoint: Repository, processors: Processors, hints: Hints, *, is_transformers_4: bool = False
+) -> dict[str, Any]:
+    """The checkpoint's own copy if it has one, else that of --backbone, else the one that it names."""
+    if (folder := processors.tokenizer_folder) and (not hints.backbone or checkpoint.find(f"{folder}/tokenizer.json")):
+        return read_tokenizer(checkpoint, f"{folder}/", is_transformers_4=is_transformers_4)
+    source = pinned_repository(hints.backbone or processors.tokenizer.tokenizer_name)
+    return read_tokenizer(source, is_transformers_4=is_transformers_4)
+
+
+def read_tokenizer(source: Repository, prefix: str = "", *, is_transformers_4: bool = False) -> dict[str, Any]:
+    """The contents of a tokenizer.json that gives the ids that transformers gives, by default its version 5."""
+    definition = source.json(f"{prefix}tokenizer.json") | {"padding": None, "truncation": None}
+    settings = source.json(f"{prefix}tokenizer_config.json")
     tokenizer_class = settings.get("tokenizer_class")
-    if tokenizer_class in _GPT2:
-        # transformers keeps the vocabulary and rebuilds the rest. That drops SmolVLM2's rule for
+    if tokenizer_class in _GPT2 and not is_transformers_4:
+        # transformers 5 keeps the vocabulary and rebuilds the rest. That drops SmolVLM2's rule for
         # digits, and so changes the ids of an instruction such as "move to  42".
         prefix_space = bool(settings.get("add_prefix_space"))
         definition["normalizer"] = None
@@ -37,7 +58,7 @@ def read_tokenizer(source: Repository) -> dict[str, Any]:
             "dropout": None,
         }
         settings = {"split_special_tokens": settings.get("split_special_tokens")}
-    elif tokenizer_class not in _AS_SAVED:
+    elif tokenizer_class not in (*_AS_SAVED, *_GPT2):
         raise CheckpointError(f"{source.name}: tokenizer_class {tokenizer_class!r} is not supported")
     for option in ("add_bos_token", "add_eos_token", "split_special_tokens"):
         if settings.get(option):

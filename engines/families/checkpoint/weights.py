@@ -70,6 +70,9 @@ class Weights:
             raise CheckpointError(f"{self._path}: tensor {self._prefix + name!r} has shape {shape}, not {axes} axes")
         return shape
 
+    def is_float32(self, name: str) -> bool:
+        return bool(self._file.get_slice(self._stored_name(self._prefix + name)).get_dtype() == "F32")
+
     def raw(self, name: str) -> Array:
         """A tensor in the dtype that it was saved in."""
         return np.asarray(self._file.get_tensor(self._claim(name, None)))

@@ -64,6 +64,7 @@ class InstructionEncoder:
         ending = self._spec.ending if self._spec else ""
         if self._spec and self._spec.template:
             assert state is not None
+            state = np.pad(state, (0, max((self._spec.state_width or 0) - len(state), 0)))
             task, bins = text.strip().replace("_", " ").replace("\n", " "), np.digitize(state, _STATE_BINS) - 1
             text, ending = f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: ", ""
         return list(self._tokenizer.encode(text if text.endswith(ending) else text + ending).ids)

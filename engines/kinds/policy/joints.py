@@ -28,6 +28,8 @@ _OWN_UNITS = ("grip", "finger", "claw", "jaw")
 
 
 def normalize_state(state: Floats, spec: PolicySpec) -> Floats:
+    if spec.state is None:
+        return state
     # In float64, because a joint that never moved in training has a scale of 5e-9.
     scaling = spec.state.scaling
     values = (state.astype(np.float64) - scaling.offset) / scaling.scale
@@ -125,8 +127,10 @@ class TrainingRange:
         self._low, self._high, self._width = low, high, width
 
     @classmethod
-    def of_state(cls, spec: PolicySpec) -> "TrainingRange":
+    def of_state(cls, spec: PolicySpec) -> "TrainingRange | None":
         """By LeRobot's convention, a state without names mirrors the action."""
+        if spec.state is None:
+            return None
         mirrors = spec.state.names is None and spec.state.size == spec.action.size
         return cls(spec.state.model_copy(update={"names": spec.action.names}) if mirrors else spec.state)
 
@@ -188,7 +192,7 @@ def _typical(widths: Array, otherwise: float) -> float:
 def still_joint_warnings(spec: PolicySpec) -> list[str]:
     """What a conversion says about joints that barely moved in training."""
     warnings = []
-    if still := TrainingRange.of_state(spec).still_joints():
+    if spec.state and (trained := TrainingRange.of_state(spec)) and (still := trained.still_joints()):
         effect = (
             "The policy has seen no other reading"
             if spec.state.scaling.mode == "IDENTITY"

@@ -88,6 +88,7 @@ class Policy(Model):
         if step_noise is not None:
             tensors["step_noise"] = step_noise
         if self._encoder is not None:
+            assert spec.state is not None
             frames = {view.camera.name: view.frame for view in observation.views}
             latent = yield from self._encoder.encoding(frames | {spec.state.name: observation.state})
             tensors["latents"] = latent[None]
@@ -98,7 +99,7 @@ class Policy(Model):
         actions = results["noisy_actions"][0, spec.solver.first_row :][: spec.action.rows]
         actions = guidance.blended_into(actions) if guidance and not is_flow else actions
         actions = joints.unnormalize_actions(actions, spec) + origin
-        outliers = self._trained.outliers(observation.state)
+        outliers = self._trained.outliers(observation.state) if self._trained else []
         if not np.isfinite(actions).all():
             far = f" It is far outside training at {listing(each.joint for each in outliers)}." if outliers else ""
             raise InferenceError(

@@ -93,6 +93,8 @@ class Instruction(Section):
     ending: str
     template: Literal["pi05"] | None = None
     """π0.5 reads the state as part of the text."""
+    state_width: int | None = Field(default=None, ge=1, le=1024)
+    """How many numbers that text has, if zeros follow the normalised state."""
 
 
 class Solver(Section):
@@ -127,7 +129,7 @@ class PolicySpec(Spec):
 
     cameras: list[Camera] = Field(min_length=1)
     images: Images
-    state: State
+    state: State | None
     instruction: Instruction | None
     rename: dict[str, str]
     action: Action
@@ -141,17 +143,28 @@ class PolicySpec(Spec):
     def _check(self) -> "PolicySpec":
         if self.action.size > self.solver.width:
             raise ValueError(f"action.size {self.action.size} is more than solver.width {self.solver.width}")
-        if self.joint_convention and min(self.state.size, self.action.size) < ALOHA_JOINT_COUNT:
+        if self.joint_convention and min(self.state_size, self.action.size) < ALOHA_JOINT_COUNT:
             raise ValueError(f"joint_convention pi_aloha needs {ALOHA_JOINT_COUNT} joints in the state and the action")
         if self.solver.first_row + self.action.rows > self.noise_shape[0]:
             raise ValueError("the chunk's rows go beyond the solver's")
-        if (added := self.action.added_to_state) and not len(added) == self.action.size <= self.state.size:
+        if (added := self.action.added_to_state) and not len(added) == self.action.size <= self.state_size:
             raise ValueError("added_to_state needs an entry for each joint, and the state must have those joints")
+        if self.state is None and (self.encoder or (self.instruction and self.instruction.template)):
+            raise ValueError("an encoder and the template pi05 need a state")
         if self.images.fit == "as_trained" and not all(each.required and each.trained_size for each in self.cameras):
             raise ValueError("with the fit as_trained, every camera is required and has a trained_size")
         if self.history and self.images.fit != "as_trained":
             raise ValueError("a history needs the fit as_trained")
         return self
+
+    @property
+    def format_version(self) -> int:
+        is_newer = self.state is None or (self.instruction and "state_width" in self.instruction.model_fields_set)
+        return 6 if is_newer else super().format_version
+
+    @property
+    def state_size(self) -> int:
+        return self.state.size if self.state else 0
 
     @property
     def noise_shape(self) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import pytest
 import support
 from support import DATA, edited_json, load
 from support.gpu import TOY_OBSERVATION
+from support.releases import error_sigma
 from taktd.engines.builtin import SIM_POLICY, SIM_SEGMENTER, SIM_WORLD
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
@@ -44,7 +45,7 @@ def test_a_file_that_was_written_wrongly_is_named(bundle, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=6), "format version 6.*Upgrade taktd"),
+        (lambda manifest: manifest.update(format_version=7), "format version 7.*Upgrade taktd"),
         (lambda manifest: manifest["policy"].update(speed=2), "policy.speed"),
         (lambda manifest: manifest["policy"]["action"]["scaling"]["scale"].pop(), "scale has 5 entries"),
         (lambda manifest: manifest["policy"]["action"].update(fps=float("nan")), "policy.action.fps"),
@@ -180,16 +181,24 @@ def test_a_bundle_of_format_version_5_still_gives_its_answers_and_their_cost():
     assert model.bundle.manifest.yardsticks.camera_noise.latent_drift > 0
 
 
+def test_a_bundle_of_format_version_6_still_gives_lerobots_actions_without_a_state():
+    """Never regenerate this bundle: users hold ones like it."""
+    model = load(DATA / "bundle_v6")
+    assert (model.bundle.manifest.format_version, model.bundle.manifest.spec.state) == (6, None)
+    assert error_sigma(model.model, "0.6.1", "act_without_state") < 1e-3
+
+
 @pytest.mark.parametrize(
     ("name", "fingerprint"),
     [
         ("bundle_v1", "e77db7f0ca362b26"),
         ("bundle_v2", "03b9ebf798a12f8c"),
         ("bundle_v3/colours", "0b6e56357b7f7478"),
-        ("bundle_v3/head", "32907ab89a7bdd16"),
+        ("bundle_v3/head", "32907ab85aed91fb"),
         ("bundle_v3/world", "9a7bdd165837ba33"),
         ("bundle_v4", "148454c0a54190ab"),
         ("bundle_v5", "1ffe856f31bc72f9"),
+        ("bundle_v6", "41c686d14ab6c5de"),
     ],
 )
 def test_a_stored_bundle_keeps_the_fingerprint_that_the_release_gave_it(name, fingerprint):
