@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+from doubles.arm import Arm
 from support import STATE, TOP, edited_json, make_bundle, taktd, wait_until
 from support.family import JOINTS, copy_family, statistic
 from support.gpu import loaded_on
@@ -13,6 +15,7 @@ from taktd.engines.errors import CheckpointError
 from taktd.engines.kinds.registry import describe, open_bundle
 from taktd.robots import Client, Controller, TaktdError
 from taktd.robots.lerobot import Wiring
+from taktd.runtime.cli import app
 from taktd.runtime.config.settings import ListenerSettings
 from taktd.runtime.launch import launch_daemon
 from taktd.runtime.protocols.adapters.names import ClientObservation, NameMapping
@@ -91,3 +94,29 @@ def test_a_state_that_the_network_reads_cannot_be_left_out(tmp_path, name, phras
         del config["input_features"][STATE]
     with pytest.raises(CheckpointError, match=phrase):
         make_bundle(checkpoint)
+
+
+def test_taktd_run_gives_the_pose_itself(client, monkeypatch):
+    start = statistic("act", "action.mean").astype(float)
+
+    class SixJoints(Arm):
+        def __init__(self):
+            super().__init__()
+            self.action_features, self.pose = dict.fromkeys(NAMES, float), dict(zip(NAMES, start, strict=True))
+            self.observation_features = self.action_features | {"top": (48, 64, 3), "wrist": (48, 64, 3)}
+
+        def get_observation(self):
+            return self.pose | {name.rpartition(".")[2]: frame ^ (len(self.sent) % 2) for name, frame in FRAMES.items()}
+
+        def send_action(self, action):
+            self.sent.append(action)
+            self.pose = dict(action)
+            return action
+
+    arm = SixJoints()
+    monkeypatch.setattr("taktd.runtime.cli.run.make_robot", lambda _: arm)
+    result = CliRunner().invoke(app, ["run", "--robot.type=double", f"--endpoint={client.endpoint}", "--seconds=1.5"])
+    assert result.exit_code == 0, result.output
+    sent = np.array([[action[name] for name in NAMES] for action in arm.sent])
+    np.testing.assert_allclose(sent[0], start)
+    assert np.abs(sent - start).max() > 1
