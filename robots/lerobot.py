@@ -100,9 +100,13 @@ class Wiring:
             ):
                 problem = f"the policy needs the camera {shown(entry['name'].removeprefix(_IMAGES))}"
                 raise failure("incompatible_model", f"{problem}, and --robot.cameras has {shown(self._cameras)}")
-        state = next(entry for entry in inputs if entry["type"] == "vector")
-        self._state_name = state["name"]
-        self._check_state(state["shape"][0], state["joints"], description["outputs"][0]["joints"] or ())
+        state = next((entry for entry in inputs if entry["type"] == "vector"), None)
+        self._state_name = state["name"] if state else None
+        if state:
+            self._check_state(state["shape"][0], state["joints"], description["outputs"][0]["joints"] or ())
+        elif unmeasured := [name for name in self.joints if not (name.endswith(".pos") and name in self._numbers)]:
+            problem = f"the policy reads no state, and the robot measures no position for {shown(unmeasured)}"
+            raise failure("incompatible_model", f"{problem}. Drive this robot with a Controller of your own.")
 
     def check_kinds(self, velocity_joints: Sequence[str]) -> None:
         """A rate's hold would send a position to zero, and a position's hold would keep a wheel turning."""
@@ -117,7 +121,11 @@ class Wiring:
     def observation(self, reading: Mapping[str, Any]) -> dict[str, object]:
         frames = {_IMAGES + name: reading.get(name) for name in self._cameras}
         state = np.array([reading.get(name, np.nan) for name in self._numbers], np.float64)
-        return {**frames, **self._fixed, self._state_name: state}
+        return {**frames, **self._fixed, **({self._state_name: state} if self._state_name else {})}
+
+    def pose_beside_state(self, measured: Mapping[str, float] | None) -> list[float] | None:
+        """The Controller's `pose`, which only a policy without a state needs."""
+        return None if self._state_name else [(measured or {}).get(name, math.nan) for name in self.joints]
 
     def made_up_observation(self) -> Mapping[str, object]:
         """An observation with frames of the sizes that the robot declares, for the daemon to accept or refuse."""

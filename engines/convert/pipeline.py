@@ -196,7 +196,8 @@ class _Conversion:
         elif self._judge:
             problem = f"does not give the answers of {self._judge} for {self._options.against}"
             advice = (
-                "Check that this is the same checkpoint, and that --lerobot-python has the release that trained it."
+                "Check that this is the same checkpoint, and that --lerobot-python has the release that trained it, "
+                "which --lerobot-version names to taktd."
             )
         wider = "" if is_exact else " --tolerance accepts more."
         raise CheckpointError(f"{self._source.name} {problem}: {'; '.join(report.failures)}. {advice}{wider}")

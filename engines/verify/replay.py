@@ -79,7 +79,7 @@ def _fitted(spec: PolicySpec, recorded: Recorded, loaded: Replayable) -> Case:
         raise CaseError(f"{recorded} has {loaded.actions.shape[1]} joints, and the bundle has {spec.action.size}.")
     columns = _columns(recorded, request.action_joints, spec.action.names)
     state = observation.get(name := request.state_name or "")
-    if isinstance(state, np.ndarray) and state.shape[-1:] == (spec.state.size,):
+    if spec.state and isinstance(state, np.ndarray) and state.shape[-1:] == (spec.state.size,):
         observation[name] = state[..., _columns(recorded, request.state_joints, spec.state.names)]
     arguments = {}
     shapes = [spec.noise_shape, *[(1 + spec.solver.steps, *spec.noise_shape)] * (spec.solver.method == "ddpm")]

@@ -57,7 +57,8 @@ class PolicyFacts:
     space: str
     action: JointVector
     state: JointVector
-    state_key: str
+    state_key: str | None
+    """None for a policy that reads only cameras, whose `state` is empty."""
     input_names: Mapping[str, str] = field(default_factory=dict)
     """From each name that the daemon accepts to the one that it describes."""
     required_inputs: Sequence[str] = ()
@@ -76,7 +77,7 @@ class PolicyFacts:
         if policy_hz is not None:
             check_positive("policy_hz", policy_hz)
         inputs, output = model["inputs"], model["outputs"][0]
-        state = next(entry for entry in inputs if entry["type"] == "vector")
+        state = next((entry for entry in inputs if entry["type"] == "vector"), None)
         rows, size = output["shape"]
         return cls(
             fingerprint=model["fingerprint"],
@@ -85,11 +86,13 @@ class PolicyFacts:
             hz=_known("control rate", output["fps"], policy_hz, "policy_hz", "--fps"),
             space=_known("action space", output["action_space"], action_space, "action_space", "--action-space"),
             action=JointVector(size, output["joints"], output["statistics"]),
-            state=JointVector(state["shape"][0], state["joints"], state["statistics"]),
-            state_key=state["name"],
+            state=JointVector(state["shape"][0], state["joints"], state["statistics"])
+            if state
+            else JointVector(0, None, {}),
+            state_key=state["name"] if state else None,
             input_names={name: entry["name"] for entry in inputs for name in (entry["name"], *entry["aliases"])},
             required_inputs=[entry["name"] for entry in inputs if entry["required"]],
-            history=state.get("history"),
+            history=(state or inputs[0]).get("history"),
             ensembled=output.get("ensembled", False),
             noise=model.get("noise"),
         )
@@ -303,7 +306,7 @@ class Binding:
         self._slowing = np.where(self.joints.is_velocity, min(self.hz / policy.hz, 1.0), 1.0)
         self._rows_are_targets = not self.joints.is_relative.any() and bool((self._slowing == 1).all())
         self._policy_order = np.argsort(self.joints.columns)
-        self._pose_columns = self.joints.state_order[self.joints.state_columns]
+        self._pose_columns = np.append(self.joints.state_order, 0)[self.joints.state_columns]
         self._nan_if_absent = np.where(self.joints.state_columns < 0, np.nan, 0.0)
 
     def ticks_of_rows(self, rows: float) -> int:
@@ -317,6 +320,8 @@ class Binding:
 
     def pose_in(self, state: np.ndarray) -> np.ndarray:
         """The joints' positions in a state in the robot's order. NaN for those that it does not hold."""
+        if not len(state):
+            return self._nan_if_absent.copy()
         pose: np.ndarray = state.take(self._pose_columns) + self._nan_if_absent
         return pose
 

@@ -69,6 +69,8 @@ class InputSelector:
 
 def read_state(observation: Mapping[str, object], binding: Binding) -> np.ndarray:
     key = binding.policy.state_key
+    if key is None:
+        return np.zeros(0)
     if key not in observation:
         raise failure("invalid_observation", f"the observation lacks {shown(key)}; got {shown([*observation])}")
     return finite_vector(key, observation[key], binding.policy.state.size)
@@ -80,6 +82,8 @@ def for_sending(inputs: Mapping[str, Input], state: np.ndarray, binding: Binding
         name: value.data if isinstance(value, Jpeg) else value if isinstance(value, str) else value.copy()
         for name, value in inputs.items()
     }
+    if binding.policy.state_key is None:
+        return {**copies}
     return {**copies, binding.policy.state_key: state.take(binding.joints.state_order)}
 
 

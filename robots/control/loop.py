@@ -122,7 +122,8 @@ class ControlLoop:
     def observe(self, now_s: float, pose: np.ndarray, captured_s: float | None = None) -> ChunkRequest | None:
         """Returns a request if this tick's observation should be sent. NaN in `pose` is a position not measured."""
         if missing := self.robot.unmeasured(pose):
-            problem = f"the state does not hold the position of {shown(missing)}. Pass pose= to step()."
+            lack = "the state does not hold" if self.binding.policy.state.size else "the policy reads no state to give"
+            problem = f"{lack} the position of {shown(missing)}. Pass pose= to step()."
             self.observe_fault(now_s, Hold("bad_observation", problem))
             return None
         captured_s = now_s if captured_s is None else captured_s

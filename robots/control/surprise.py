@@ -58,6 +58,10 @@ class WorldFacts:
             if its is not None and policys is not None and its != policys:
                 problem = f"world: {shown(name)} cannot predict this policy's actions: its {fact} is {shown(its)}"
                 raise failure("incompatible_model", f"{problem}, and the policy's is {shown(policys)}")
+        reads_vector = any(entry["type"] == "vector" for entry in description["inputs"])
+        if reads_vector and policy.state_key is None and (np.diff(binding.joints.columns) < 0).any():
+            problem = f"world: {shown(name)} reads a state and the policy does not, so nothing puts its joints in order"
+            raise failure("incompatible_model", f"{problem}. List the robot's joints in the policy's order.")
         given = description["surprise"] or {"steps": _DEFAULT_STEPS, "threshold": None}
         if (threshold := given["threshold"] if threshold is None else threshold) is None:
             raise failure(

@@ -75,6 +75,9 @@ def convert(
     dataset: Annotated[
         str | None, typer.Option(metavar="ID|DIR", help="The training dataset. Default: train_config.json's.")
     ] = None,
+    lerobot_version: Annotated[
+        str | None, typer.Option(metavar="X.Y.Z", help="The release that trained it. Default: told from its files.")
+    ] = None,
     fps: Annotated[float | None, typer.Option(metavar="N", help="The control rate in training, in Hz.")] = None,
     joints: Annotated[str | None, typer.Option(metavar="A,B,...", help="The action's joint names, in order.")] = None,
     action_space: Annotated[ActionSpaceName | None, typer.Option(help="What an action means.")] = None,
@@ -136,6 +139,7 @@ def convert(
         backbone=backbone,
         base=base,
         size=None if size is None else _size(size),
+        lerobot_version=lerobot_version,
     )
     path = Path(source)
     if path.suffix.lower() in SUFFIXES and path.is_file():

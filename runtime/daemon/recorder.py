@@ -70,8 +70,8 @@ class Entry:
         description, task, robot = self.description, self.request.task, self.request.robot
         assert isinstance(task, Predict)
         images, inputs = self._observation()
-        state = next(entry for entry in description["inputs"] if entry["type"] == "vector")
-        sent_as = next((name for name in _names(state) if name in self.request.task.inputs), None)
+        state = next((entry for entry in description["inputs"] if entry["type"] == "vector"), None)
+        sent_as = next((name for name in _names(state) if name in self.request.task.inputs), None) if state else None
         pose = _numbers(self.request.task.inputs[sent_as], 1, 2) if sent_as else None
         prefix, noise = _numbers(task.prefix, 2), _numbers(task.noise, 2, 3)
         request = messages.RecordedRequest(
@@ -83,7 +83,7 @@ class Entry:
             observation=inputs,
             state_name=sent_as,
             state=None if pose is None else np.atleast_2d(pose)[-1].tolist(),
-            state_joints=state["joints"],
+            state_joints=state["joints"] if state else None,
             action_joints=description["outputs"][0]["joints"],
             noise_law=description["noise"]["law"],
             noise=None if noise is None else messages.Packed.of(noise),

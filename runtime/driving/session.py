@@ -75,7 +75,8 @@ class DrivingSession:
             self._obey_operator(observation)
             was_latched = self._command is not None and self._command.latched
             try:
-                command = self.controller.step(observation, captured_s=captured_s)
+                pose = self.wiring.pose_beside_state(self._measured)
+                command = self.controller.step(observation, captured_s=captured_s, pose=pose)
             except TaktdError as cause:  # There is no position to hold yet.
                 raise StartupError(str(cause)) from cause
             self._command, self._has_moved = command, self._has_moved or not command.holding

@@ -5,11 +5,12 @@ from contextlib import closing
 import onnx
 import pytest
 
-from support import TOP, copy_checkpoint, edited_json
+from support import TOP, copy_checkpoint, edited_json, make_bundle
 from support.family import copy_family
 from support.gpu import UNJUDGED, toy_bundle
 from support.model import MODELS, colour_segmenter, converted, toy_pair, toy_world
 from support.reference import ReferenceBackend
+from support.releases import copy_release
 from taktd.engines.backends.cpu import EmulatingBackend
 from taktd.engines.builtin import SERVED_BY_DEFAULT, SIM_CALIBRATION, SIM_POLICY
 from taktd.engines.convert.compiler.report import compile_bundle
@@ -87,6 +88,13 @@ def test_it_compiles_and_onnxs_evaluator_finds_the_error_that_the_emulation_does
     # The two round alike but not the same, so their errors are two draws of one size.
     for figure in {"action_rms_sigma", "latent_drift"} & found.keys() if form != "fp32" else ():
         assert 1 / 2 < found[figure] / emulated[figure] < 2
+
+
+@pytest.mark.parametrize(("version", "name"), [("0.4.4", "pi0_normalized_frames"), ("0.7.1", "act_without_state")])
+def test_what_other_releases_need_compiles(compiler, tmp_path, version, name):
+    bundle = make_bundle(copy_release(version, name, tmp_path / "checkpoint"), only_for="gpu")
+    assert_well_formed(bundle)
+    assert compile_bundle(bundle, compiler).total.kernels
 
 
 def test_no_family_is_left_out():

@@ -108,7 +108,7 @@ def _inputs_graph(part: tables.FileTable, models: Sequence[ModelFile], spec: Pol
             table = np.repeat(times, math.prod(tensor.shape)).reshape(part.steps, -1)
             x = graph.op("Gather", table, given("step", [1], ir.DataType.INT64))
         elif isinstance(tensor, tables.StateTable):
-            x = _widened(graph, given("state", [1, 1, spec.state.size]), 1, tensor.shape[-1] - spec.state.size)
+            x = _widened(graph, given("state", [1, 1, spec.state_size]), 1, tensor.shape[-1] - spec.state_size)
         elif isinstance(tensor, tables.TokenIdsTable):
             x = graph.op("Where", present, token_ids(graph, spec), ints(tensor.pad_id))
         elif isinstance(tensor, tables.TokenMaskTable):

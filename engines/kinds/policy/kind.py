@@ -101,7 +101,7 @@ class PolicyKind(Kind[PolicySpec]):
             }
             for camera in spec.cameras
         ]
-        state = {
+        state = spec.state and {
             **names_sent(spec.rename, spec.state.name),
             "type": "vector",
             "required": True,
@@ -109,7 +109,7 @@ class PolicyKind(Kind[PolicySpec]):
             "joints": spec.state.names,
             "statistics": spec.state.statistics,
         }
-        inputs: list[dict[str, Any]] = [entry | {"history": spec.history} for entry in (*cameras, state)]
+        inputs: list[dict[str, Any]] = [entry | {"history": spec.history} for entry in (*cameras, state) if entry]
         if text := spec.instruction:
             inputs.append(
                 {**names_sent(spec.rename, text.name), "type": "text", "required": True, "max_tokens": text.max_tokens}
@@ -176,7 +176,8 @@ class PolicyKind(Kind[PolicySpec]):
                 }
                 state = state + np.float32(0.02) * np.outer(ages, _state(rng, spec.state) - state).astype(np.float32)
             observation: dict[str, Array | str] = {spec.robot_name(name): frame for name, frame in frames.items()}
-            observation[spec.robot_name(spec.state.name)] = state
+            if spec.state:
+                observation[spec.robot_name(spec.state.name)] = state
             if spec.instruction:
                 words = _INSTRUCTIONS[(seed + index) % len(_INSTRUCTIONS)].split()
                 while (
@@ -245,7 +246,9 @@ def _text_or_array(value: Array) -> Array | str:
     return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
 
 
-def _state(rng: np.random.Generator, state: State) -> Floats:
+def _state(rng: np.random.Generator, state: State | None) -> Floats:
+    if state is None:
+        return np.zeros(0, np.float32)
     centre = state.statistics.get("mean", state.scaling.offset)
     spread = state.statistics.get("std", state.scaling.scale)
     return np.asarray(centre + spread * rng.standard_normal(state.size), np.float32)
@@ -253,9 +256,10 @@ def _state(rng: np.random.Generator, state: State) -> Floats:
 
 def _output_statistics(spec: PolicySpec) -> dict[str, list[float]]:
     """A joint that is added to the state comes out as a position, so the state's figures are the ones that fit it."""
-    added, own, state = spec.action.added_to_state, spec.action.statistics, spec.state.statistics
-    if not added:
+    added, own = spec.action.added_to_state, spec.action.statistics
+    if not added or spec.state is None:
         return own
+    state = spec.state.statistics
     return {
         name: [(state if is_added else own)[name][joint] for joint, is_added in enumerate(added)]
         for name in own

@@ -30,6 +30,7 @@ class CheckedObservation:
     views: list[View]
     """In the model's camera order, whatever order they came in."""
     state: Floats
+    """Empty for a policy that reads none."""
     instruction: str | Array
     """Text, or the token ids that a client has made of it."""
     warnings: list[str]
@@ -51,6 +52,8 @@ def check_observation(raw: RawObservation, spec: PolicySpec) -> CheckedObservati
             warnings += remarks
 
     instruction = _text(spec.instruction.name, raw[sent_as[spec.instruction.name]]) if spec.instruction else ""
+    if spec.state is None:
+        return CheckedObservation(views, np.zeros(0, np.float32), instruction, warnings)
     sent = sent_as[spec.state.name]
     ticks = [check_numbers(sent, tick, (spec.state.size,)) for tick in _ticks(sent, raw[sent], 1, spec.history)]
     return CheckedObservation(views, np.stack(ticks) if spec.history else ticks[0], instruction, warnings)
@@ -130,7 +133,7 @@ def _match_names(raw: RawObservation, spec: PolicySpec) -> dict[str, str]:
 
 
 def _always_read(spec: PolicySpec) -> list[str]:
-    return [spec.state.name, *([spec.instruction.name] if spec.instruction else [])]
+    return [each.name for each in (spec.state, spec.instruction) if each]
 
 
 def _text(name: str, value: Array | str) -> str | Array:
@@ -157,7 +160,7 @@ def shared_shapes(spec: PolicySpec) -> dict[str, Shape]:
         "token_ids": (1, None),
         "padded_token_ids": (1, spec.max_tokens),
         **dict.fromkeys(("token_count", "camera_count"), (1,)),
-        "state": (1, spec.history or 1, spec.state.size),
+        "state": (1, spec.history or 1, spec.state_size),
         **({"step_noise": (spec.solver.steps, *spec.noise_shape)} if spec.solver.method == "ddpm" else {}),
         **{
             f"frames_{index}": (spec.history or 1, size.height, size.width, 3)

@@ -115,7 +115,7 @@ def _as_lerobot_takes_it(spec: PolicySpec, case: Case) -> Case:
         elif name in cameras and not isinstance(value, str):
             frames = [as_frame(sent, tick) for tick in (value if value.ndim == 4 else [value])]
             inputs[sent] = np.stack(frames) if spec.history else frames[0]
-        elif not isinstance(value, str) and value.dtype.kind in "fiu" and name == spec.state.name:
+        elif not isinstance(value, str) and spec.state and name == spec.state.name:
             inputs[sent] = np.atleast_2d(value).astype(np.float32) if spec.history else value.astype(np.float32)
     if spec.solver.noise_law == "none":
         return Case(case.name, inputs)

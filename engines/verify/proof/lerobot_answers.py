@@ -53,6 +53,8 @@ class LeRobotPolicy:
         for key in (key for key in case if key.startswith("observation.")):
             value = torch.from_numpy(case[key])[None]
             batch[key] = value.movedim(-1, -3) / 255 if value.dtype == torch.uint8 else value.float().clone()
+        batch = self._before(batch)
+        batch.setdefault("observation.state", torch.zeros(1, 0))  # An ACT without one still asks it for its device.
         self.policy.reset()
         with torch.no_grad(), ExitStack() as patches:
             if "noise" in case:
@@ -60,7 +62,7 @@ class LeRobotPolicy:
                 if later:  # DDPM draws at each step.
                     draw = "diffusers.schedulers.scheduling_ddpm.randn_tensor"
                     patches.enter_context(mock.patch(draw, side_effect=later))
-            return self._after(self.policy.predict_action_chunk(self._before(batch), **guidance))[0].numpy()
+            return self._after(self.policy.predict_action_chunk(batch, **guidance))[0].numpy()
 
     def answers(self, case: Mapping[str, Any]) -> dict[str, Any]:
         """The `action`, and as `value_cache` what the observation was encoded into."""

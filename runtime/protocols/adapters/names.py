@@ -37,9 +37,9 @@ class NameMapping:
     def __init__(self, settings: ListenerSettings, description: Mapping[str, Any]) -> None:
         self.description, self._settings = description, settings
         inputs, self.output = description["inputs"], description["outputs"][0]
-        self._state = next(entry for entry in inputs if entry["type"] == "vector")
+        self._state = next((entry for entry in inputs if entry["type"] == "vector"), None)
         self._text = next((entry["name"] for entry in inputs if entry["type"] == "text"), None)
-        self.history: int | None = self._state["history"]
+        self.history: int | None = (self._state or inputs[0])["history"]
         self._images = [entry for entry in inputs if entry["type"] == "image"]
         mapped = {self._camera(target)["name"]: sent for sent, target in settings.cameras.items()}
         if len(mapped) < len(settings.cameras):
@@ -54,8 +54,10 @@ class NameMapping:
                 raise failure("incompatible_model", f"cameras: none stands for the policy's {entry['name']!r}")
         joints, width = self.output["joints"], self.output["shape"][1]
         # LeRobot's convention: a state without names mirrors the action.
-        state_joints = self._state["joints"] or (joints if self.state_size == width else None)
+        state_joints = (self._state and self._state["joints"]) or (joints if self.state_size == width else None)
         self.state_joints: Sequence[str] | None = state_joints
+        if settings.state and not self._state:
+            raise failure("incompatible_model", "state: the policy reads none. Remove it, and give actions instead.")
         self.state = _columns("state", settings.state, state_joints, self.state_size)
         mirrors = self.state_size == width and _bare(state_joints) == _bare(joints)
         self.actions = _columns("actions", settings.actions, joints, width) or (self.state if mirrors else {})
@@ -72,7 +74,7 @@ class NameMapping:
 
     @property
     def state_size(self) -> int:
-        return int(self._state["shape"][0])
+        return int(self._state["shape"][0]) if self._state else 0
 
     @property
     def required_cameras(self) -> list[str]:
@@ -88,7 +90,8 @@ class NameMapping:
                 "invalid_observation", f"expected the cameras {listing(missing)}; got {listing(received.frames)}. {fix}"
             )
         observation = {name: self._unboxed(name, frames[sent]) for sent, name in self.cameras.items() if sent in frames}
-        observation[self._state["name"]] = self.joined_state(received.vectors)
+        if self._state:
+            observation[self._state["name"]] = self.joined_state(received.vectors)
         if self._text:
             if (instruction := self._settings.task if received.instruction is None else received.instruction) is None:
                 raise failure(

@@ -61,7 +61,7 @@ def _observation_in(request: Any, names: NameMapping) -> ClientObservation:
     if len(request.images) > len(keys):
         raise failure("invalid_observation", f"expected at most {len(keys)} images, got {len(request.images)}")
     state = np.array(request.state, np.float32)
-    if len(state) < names.state_size or state[names.state_size :].any():
+    if names.state_size and (len(state) < names.state_size or state[names.state_size :].any()):
         problem = f"state: expected the policy's {names.state_size} values, and only zeros after them"
         raise failure("invalid_observation", problem)
     frames = {key: _frame(image) for key, image in zip(keys, request.images, strict=False)}
