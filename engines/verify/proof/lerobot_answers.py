@@ -57,12 +57,20 @@ class LeRobotPolicy:
         batch.setdefault("observation.state", torch.zeros(1, 0))  # An ACT without one still asks it for its device.
         self.policy.reset()
         with torch.no_grad(), ExitStack() as patches:
-            if "noise" in case:
-                guidance["noise"], *later = torch.from_numpy(case["noise"]).reshape(-1, 1, *case["noise"].shape[-2:])
-                if later:  # DDPM draws at each step.
-                    draw = "diffusers.schedulers.scheduling_ddpm.randn_tensor"
-                    patches.enter_context(mock.patch(draw, side_effect=later))
-            return self._after(self.policy.predict_action_chunk(batch, **guidance))[0].numpy()
+            return self._after(self._chunk(batch, case.get("noise"), patches, guidance))[0].numpy()
+
+    def _chunk(self, batch: dict[str, Any], noise: Any, patches: ExitStack, guidance: dict[str, Any]) -> Any:
+        """In ways that every release from 0.4 on has. Older ones would ignore noise that was passed to a π model."""
+        if noise is None:
+            return self.policy.predict_action_chunk(batch, **guidance)
+        start, *later = self._torch.from_numpy(noise).reshape(-1, 1, *noise.shape[-2:])
+        if self.config.type != "diffusion":
+            patches.enter_context(mock.patch.object(self.policy.model, "sample_noise", return_value=start))
+            return self.policy.predict_action_chunk(batch, **guidance)
+        if later:  # DDPM draws at each step.
+            patches.enter_context(mock.patch("diffusers.schedulers.scheduling_ddpm.randn_tensor", side_effect=later))
+        frames = self._torch.stack([batch[name] for name in self.config.image_features], dim=-4)
+        return self.policy.diffusion.generate_actions(batch | {"observation.images": frames}, noise=start)
 
     def answers(self, case: Mapping[str, Any]) -> dict[str, Any]:
         """The `action`, and as `value_cache` what the observation was encoded into."""

@@ -97,7 +97,7 @@ class _Proposal:
     def map_joints(self) -> None:
         names, size = self._names, self._names.state_size
         try:
-            if np.shape(names.joined_state(self._received.vectors))[-1:] == (size,):
+            if not size or np.shape(names.joined_state(self._received.vectors))[-1:] == (size,):
                 return
         except TaktdError:
             pass
