@@ -16,11 +16,13 @@ class Repository:
     Only the files that are asked for are fetched: a backbone's 2 GB of weights are never needed.
     """
 
-    def __init__(self, name: str, *, repo_type: str = "model", revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, *, repo_type: str = "model", revision: str | None = None, cache: Path | None = None
+    ) -> None:
         self.name = name
         self.folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else None
         self._repo_type = repo_type
-        self._revision = revision
+        self._revision, self._cache = revision, cache
         if Path(name).expanduser().is_file():
             raise CheckpointError(f"{name} is a file. Give the folder that holds it.")
         if self.folder is None and not REPOSITORY_ID.fullmatch(name):
@@ -45,12 +47,13 @@ class Repository:
     def _download(self, filename: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        place: dict[str, Any] = {"repo_type": self._repo_type, "revision": self._revision, "cache_dir": self._cache}
         try:
-            path = Path(hf_hub_download(self.name, filename, repo_type=self._repo_type, revision=self._revision))
+            path = Path(hf_hub_download(self.name, filename, **place))
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as cause:  # The HTTP library's errors share no base with the hub's own.
-            if try_to_load_from_cache(self.name, filename, revision=self._revision, repo_type=self._repo_type):
+            if try_to_load_from_cache(self.name, filename, **place):
                 return None  # Offline, and the cache remembers that the repository has no such file.
             raise CheckpointError(
                 f"{self.name} is not a folder here, and fetching its {filename} from Hugging Face failed "

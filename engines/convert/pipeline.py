@@ -21,7 +21,7 @@ from taktd.engines.bundle.store import Bundle, record_files, staged_bundle, writ
 from taktd.engines.convert.imported.marking import marked_stages
 from taktd.engines.convert.imported.model_file import backend_to_run, backends_for
 from taktd.engines.convert.options import ConvertOptions
-from taktd.engines.convert.sources import COMPARED, Source, StagesByTarget, open_source
+from taktd.engines.convert.sources import Source, StagesByTarget, open_source
 from taktd.engines.convert.stages import remove_other_graphs, take_fewer_steps, with_fewer_steps
 from taktd.engines.convert.variants import make_variants, variant_as_given
 from taktd.engines.convert.verifier import VariantVerifier
@@ -35,12 +35,13 @@ from taktd.engines.verify.cases import store_cases
 from taktd.engines.verify.dataset.info import is_dataset
 from taktd.engines.verify.loaded import compare, completed_by
 from taktd.engines.verify.proof import LeRobotSetup, running_lerobot
-from taktd.engines.verify.run import check_reference, load_reference, unchecked, verify_policies_on
+from taktd.engines.verify.run import COMPARED, check_reference, load_reference, unchecked, verify_policies_on
 from taktd.engines.verify.selection import CaseSelection, select_cases
 
 UNCHECKED = (
     "No case came with an answer, so nothing has shown that the manifest matches training. --cases DIR checks that."
 )
+_USED_TRAINING_DATA = "Used the training dataset. --no-training-data leaves it out."
 
 
 def convert(
@@ -147,12 +148,14 @@ class _Conversion:
         source, options = self._source, self._options
         cases = options.cases or self._reference or source.bundle
         select = partial(select_cases, kind, calibrates=options.quantizes, answers_from=source.recipe.answers_from)
-        wants_data = not options.calibration if options.quantizes else not cases
+        # Scales from real frames need not suit whatever the user's own files hold.
+        has_files = options.cases and not is_dataset(options.cases)
+        wants_data = not (options.calibration or has_files) if options.quantizes else not cases
         if wants_data and options.uses_training_data and (dataset := source.training_dataset()):
-            self._progress(f"Reading the training dataset {dataset}")
+            self._progress(f"Reading the training dataset in {dataset.folder}")
             try:
                 chosen = select(cases, dataset) if options.quantizes else select(dataset, options.calibration)
-                self._notes.append(f"Used the training dataset {dataset.name}. --no-training-data leaves it out.")
+                self._notes.append(_USED_TRAINING_DATA)
                 return chosen
             except CaseError as error:
                 self._notes.append(f"The training dataset was not used: {error}")
@@ -224,7 +227,12 @@ class _Conversion:
             stages = dict.fromkeys(stages, marked_stages(next(iter(stages.values())), self._folder))
         variants, reports = [], []
         for target in self._targets:
-            made, report, notes = make_variants(verifier, target, stages[target], self._options)
+            try:
+                made, report, notes = make_variants(verifier, target, stages[target], self._options)
+            except CheckpointError as error:
+                if _USED_TRAINING_DATA not in self._notes:
+                    raise
+                raise CheckpointError(f"{error} {_USED_TRAINING_DATA}") from error
             variants += made
             reports.append(report)
             self._notes += notes

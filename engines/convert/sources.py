@@ -18,10 +18,8 @@ from taktd.engines.kinds.policy.spec import PolicySpec
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.progress import Progress
 from taktd.engines.repository import Repository
-from taktd.engines.verify.dataset.info import dataset_files, training_files
-
-COMPARED = "Compared with"
-"""The start of the note on a proof, which a bundle that is made from this one keeps."""
+from taktd.engines.verify.dataset.info import TrainingData, training_data
+from taktd.engines.verify.run import COMPARED
 
 StagesByTarget = dict[Target, list[Stage]]
 """A model's graphs as they come, before any is quantized. The first target's answer the cases."""
@@ -43,8 +41,8 @@ class Source(ABC):
     def __init__(self, options: ConvertOptions) -> None:
         self.options = options
 
-    def training_dataset(self) -> Path | None:
-        """The folder of the dataset that it was trained on, if that is on this machine with its rows."""
+    def training_dataset(self) -> TrainingData | None:
+        """The dataset that it was trained on, if that is on this machine with its rows."""
         return None
 
     def write_files(self, folder: Path) -> None:
@@ -67,13 +65,11 @@ class CheckpointSource(Source):
         self._files = Repository(location)
         self.recipe, self.name = read_checkpoint(self._files, options.hints), location
 
-    def training_dataset(self) -> Path | None:
-        named = self.options.hints.dataset
+    def training_dataset(self) -> TrainingData | None:
         try:
-            folder = (dataset_files(named) if named else training_files(self._files)).folder
+            return training_data(self._files, self.options.hints.dataset, self.options.hints.rename)
         except CheckpointError:  # The recipe's notes say why.
             return None
-        return folder if folder and (folder / "data").is_dir() else None
 
     def write_graphs(self, folder: Path, progress: Progress) -> StagesByTarget:
         """The CPU's graphs are built even for a GPU: they give the answers that its own are held to."""

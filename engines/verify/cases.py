@@ -17,7 +17,7 @@ from taktd.engines.errors import CaseError, InputError
 from taktd.engines.kinds.base import Kind
 from taktd.engines.kinds.cases import Case
 from taktd.engines.kinds.policy.spec import PolicySpec
-from taktd.engines.verify.dataset.info import is_dataset
+from taktd.engines.verify.dataset.info import TrainingData, is_dataset
 from taktd.engines.verify.dataset.samples import DatasetSample, DatasetView, Purpose
 from taktd.engines.verify.recording.reader import (
     OnMadeUp,
@@ -35,9 +35,11 @@ CaseSource = Path | Recorded | DatasetSample
 
 
 def case_sources(
-    kind: Kind[Any], source: Path, on_made_up: OnMadeUp | None = None, purpose: Purpose = "judging"
+    kind: Kind[Any], source: Path | TrainingData, on_made_up: OnMadeUp | None = None, purpose: Purpose = "judging"
 ) -> Sequence[CaseSource]:
     """A folder's cases, a recording's requests, both, or frames of a dataset's episodes for that purpose."""
+    if isinstance(source, TrainingData):
+        return DatasetView(kind, source).samples(purpose)
     suffixes = (".npz", *_PICTURES) if kind.picture_input else (".npz",)
     if not recording_files(source)[0]:
         return DatasetView(kind, str(source)).samples(purpose) if is_dataset(source) else case_files(source, suffixes)

@@ -30,6 +30,9 @@ from taktd.engines.verify.replay import recorded_case
 
 _log = logging.getLogger("taktd")
 
+COMPARED = "Compared with"
+"""The start of the note on a proof, which a bundle that is made from this one keeps."""
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -177,6 +180,8 @@ def not_compared(bundle: Bundle, answers_from: Collection[str]) -> str | None:
     is_lerobots = bundle.manifest.kind == "policy" and bundle.manifest.family not in ("imported", "keypoint_flow")
     if not is_lerobots or not {*answers_from} <= {"float32_graph", "reference", "recording"}:
         return None
+    if any(note.startswith(COMPARED) for note in bundle.manifest.notes):
+        return "These figures are against taktd's own answers. Its float32 graph gave LeRobot's when it was converted."
     return (
         "These figures compare taktd only with itself, so they say nothing of whether it gives LeRobot's actions. "
         "--against CHECKPOINT compares the two."

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from taktd.engines.bundle.manifest import AnswerSource, Calibration
-from taktd.engines.bundle.store import Bundle
+from taktd.engines.bundle.store import MANIFEST_NAME, Bundle
 from taktd.engines.kinds.base import Kind
 from taktd.engines.kinds.cases import Case
+from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.cases import CaseSource, case_sources, checked_case, read_case, stored_cases
+from taktd.engines.verify.dataset.info import TrainingData
 from taktd.engines.verify.dataset.samples import DatasetSample, Purpose
 from taktd.engines.verify.recording.reader import made_up_note
 
@@ -33,8 +35,8 @@ class CaseSelection:
 
 def select_cases(
     kind: Kind[Any],
-    cases: Path | Bundle | None,
-    calibration: Path | None,
+    cases: Path | TrainingData | Bundle | None,
+    calibration: Path | TrainingData | None,
     *,
     calibrates: bool,
     answers_from: AnswerSource,
@@ -71,9 +73,11 @@ class _Chooser:
         self._answers_from: AnswerSource = answers_from
         self.notes: list[str] = []
 
-    def given(self, cases: Path | Bundle) -> list[Case]:
+    def given(self, cases: Path | TrainingData | Bundle) -> list[Case]:
         if isinstance(cases, Bundle):
             return stored_cases(self._kind, cases)
+        if isinstance(cases, Path) and cases.name == "cases" and cases.with_name(MANIFEST_NAME).is_file():
+            return stored_cases(self._kind, open_bundle(cases.parent))  # Its manifest says who answered them.
         offered = self._sources(cases, "--cases", "judging")
         if isinstance(offered[0], DatasetSample):
             return self._held_out_frames(offered)
@@ -83,7 +87,7 @@ class _Chooser:
             )
         return self._read(offered[:STORED_CASES])
 
-    def for_calibration(self, source: Path, stored: Sequence[Case]) -> tuple[list[Case], list[Case]]:
+    def for_calibration(self, source: Path | TrainingData, stored: Sequence[Case]) -> tuple[list[Case], list[Case]]:
         """The cases to calibrate on, and some to store if there are none: those that it has seen say little."""
         offered = self._sources(source, "--calibration", "calibration")
         count = min(len(offered), MAX_CALIBRATION_CASES)
@@ -105,7 +109,7 @@ class _Chooser:
         self.notes.append(f"Judged on {len(cases)} frames that calibration never takes. The bundle holds them.")
         return cases
 
-    def _sources(self, source: Path, flag: str, purpose: Purpose) -> Sequence[CaseSource]:
+    def _sources(self, source: Path | TrainingData, flag: str, purpose: Purpose) -> Sequence[CaseSource]:
         def note(count: int) -> None:
             self.notes.append(made_up_note(count, f"the recording for {flag}"))
 

@@ -51,6 +51,8 @@ def verify(
     ] = None,
     against: AgainstOption = None,
     lerobot_python: LeRobotPythonOption = None,
+    backbone: Annotated[str | None, typer.Option(metavar="ID|DIR", help="As in `convert`, for --against.")] = None,
+    base: Annotated[str | None, typer.Option(metavar="ID|DIR", help="As in `convert`, for --against.")] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw each joint's chunks over a dataset's recorded actions.")
     ] = None,
@@ -80,7 +82,7 @@ def verify(
         if not (cases and is_dataset(cases) and opened.manifest.kind == "policy"):
             raise typer.BadParameter("it draws a policy's actions, and needs --cases DATASET", param_hint="--plot")
         check_plot(plot)
-    setup = LeRobotSetup(against, lerobot_python) if against else None
+    setup = LeRobotSetup(against, lerobot_python, backbone, base) if against else None
 
     def measure(choice: "Choice") -> bool:
         """Answers that are off are the result here, and no reason to go on to the next backend."""
@@ -163,7 +165,8 @@ def _print_demonstrations(shown: "Demonstrations", labels: dict[str, str]) -> No
         for joints in zip(*(error.joints for error in errors.values()), strict=True)
     ]
     rows.append(["all", *(f"{figure(error.action_rms_sigma)} σ" for error in errors.values())])
-    print_line(f"\nRMS distance from the recorded actions of {len(shown.episodes)} held-out episodes. It has no limit.")
+    print_line(f"\nRMS distance from the recorded actions of {len(shown.episodes)} episodes. It has no limit.")
+    print_line("Calibration never takes those episodes, but training may have seen them.")
     print_table(["joint", *(labels[model] for model in errors)], rows)
 
 

@@ -1,6 +1,8 @@
 """Where a dataset is, and what its meta/info.json says: joint names, control rate, camera sizes and file names."""
 
 import os
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, Field, PositiveFloat
@@ -60,6 +62,22 @@ class _TrainedOn(BaseModel):
     repo_id: str
     root: str | None = None
     revision: str | None = None
+    episodes: list[int] | None = None
+
+    @property
+    def location(self) -> str:
+        return self.root if self.root and Path(self.root, INFO).is_file() else self.repo_id
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The dataset that a checkpoint was trained on, where it is on this machine."""
+
+    folder: Path
+    episodes: list[int] | None = None
+    """Those that training was limited to."""
+    renamed: Collection[str] = ()
+    """The names to which the user has given another meaning than they had in training."""
 
 
 def image_size(shape: list[int]) -> ImageSize | None:
@@ -79,22 +97,39 @@ def action_space_of(joint_names: list[str]) -> ActionSpace | None:
 
 
 def dataset_files(name: str, revision: str | None = None) -> Repository:
-    """A dataset's files: in a folder, else in LeRobot's local copy of the repository, else on Hugging Face."""
-    from huggingface_hub.constants import HF_HOME
+    """A dataset's files: in a folder, else where LeRobot records or downloads them, else on Hugging Face."""
+    folder = local_folder(name, revision)
+    if (
+        folder and folder.parent.name == "snapshots" and folder != Path(name)
+    ):  # It may be partial, and the rest must be of the same commit.
+        return Repository(name, repo_type="dataset", revision=folder.name, cache=folder.parents[2])
+    return Repository(str(folder or name), repo_type="dataset", revision=revision)
 
-    local_copy = Path(os.environ.get("HF_LEROBOT_HOME", Path(HF_HOME, "lerobot"))).expanduser() / name
-    if not Path(name).is_dir() and (local_copy / INFO).is_file():
-        name = str(local_copy)
-    return Repository(name, repo_type="dataset", revision=revision)
+
+def local_folder(name: str, revision: str | None = None) -> Path | None:
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    home = Path(os.environ.get("HF_LEROBOT_HOME", Path(constants.HF_HOME, "lerobot"))).expanduser()
+    for folder in (Path(name).expanduser(), home / name):
+        if (folder / INFO).is_file():
+            return folder
+    # Without a revision, LeRobot takes the tag of its own format.
+    for tag in ([revision] if revision else ["v3.0", "v2.1"]) if REPOSITORY_ID.fullmatch(name) else ():
+        if isinstance(info := try_to_load_from_cache(name, INFO, home / "hub", tag, "dataset"), str):
+            return Path(info).parents[1]
+    return None
 
 
-def training_files(checkpoint: Repository) -> Repository:
-    """The files of the dataset that the checkpoint's train_config.json names."""
+def training_data(checkpoint: Repository, named: str | None, renamed: Collection[str]) -> TrainingData | None:
+    """The dataset of that name, or else the one in train_config.json, if its rows are on this machine."""
+    trained_on = _TrainedOn(repo_id=named) if named else _trained_on(checkpoint)
+    folder = local_folder(trained_on.location, trained_on.revision)
+    return TrainingData(folder, trained_on.episodes, renamed) if folder and (folder / "data").is_dir() else None
+
+
+def _trained_on(checkpoint: Repository) -> _TrainedOn:
     path = checkpoint.require("train_config.json")
-    trained_on = parse(_TrainedOn, read_json(path, CheckpointError).get("dataset"), f"{path}: dataset", CheckpointError)
-    if trained_on.root and Path(trained_on.root, INFO).is_file():
-        return dataset_files(trained_on.root)
-    return dataset_files(trained_on.repo_id, trained_on.revision)
+    return parse(_TrainedOn, read_json(path, CheckpointError).get("dataset"), f"{path}: dataset", CheckpointError)
 
 
 def read_info(files: Repository) -> DatasetInfo:
@@ -106,7 +141,8 @@ def read_dataset(name: str) -> DatasetInfo:
 
 
 def read_training_dataset(checkpoint: Repository) -> DatasetInfo:
-    return read_info(training_files(checkpoint))
+    trained_on = _trained_on(checkpoint)
+    return read_info(dataset_files(trained_on.location, trained_on.revision))
 
 
 def is_dataset(source: Path) -> bool:

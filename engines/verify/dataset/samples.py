@@ -1,6 +1,7 @@
 """Observations from a dataset: which episodes calibrate and which judge, which frames are taken, and how they fit."""
 
 import itertools
+import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from taktd.engines.arrays import Array, Floats, Tensors
 from taktd.engines.errors import CaseError, listing
 from taktd.engines.kinds.base import Kind
-from taktd.engines.verify.dataset.info import dataset_files
+from taktd.engines.verify.dataset.info import TrainingData, dataset_files
 
 if TYPE_CHECKING:
     from taktd.engines.verify.dataset.reader import Episode
@@ -38,7 +39,8 @@ class _Input:
 class DatasetView:
     """A dataset as one model reads it. Making one refuses a dataset of another robot."""
 
-    def __init__(self, kind: Kind[Any], location: str) -> None:
+    def __init__(self, kind: Kind[Any], source: str | TrainingData) -> None:
+        location = str(source.folder) if isinstance(source, TrainingData) else source
         try:
             from taktd.engines.verify.dataset.reader import Dataset
         except ImportError as cause:
@@ -46,16 +48,23 @@ class DatasetView:
             raise CaseError(f"reading the dataset {location} needs pyarrow and PyAV ({cause}). {fix}") from cause
         self.dataset: Dataset = Dataset(dataset_files(location))
         self._description, self._ticks = kind.describe(), kind.history_ticks
-        entries, cameras = self._description["inputs"], list(self.dataset.info.cameras)
+        entries, cameras = (
+            self._description["inputs"],
+            [name for name, size in self.dataset.info.cameras.items() if size],
+        )
         self._text = next((entry["name"] for entry in entries if entry["type"] == "text"), None)
         # A model whose only input is a picture takes any camera.
         anyone = cameras[0] if cameras and len(entries) == 1 and kind.picture_input else None
         found = (self._input_for(entry, anyone) for entry in entries if entry["type"] != "text")
-        self._inputs = [each for each in found if each]
+        self._inputs, self._episodes = [each for each in found if each], self.dataset.episodes
+        if (self._ticks or 1) > 1:
+            self._check_rate()
+        if isinstance(source, TrainingData):
+            self._keep_to_training(source)
 
     def samples(self, purpose: Purpose) -> "list[DatasetSample]":
         """Frames from all over the tasks, the episodes and their length. So are the first few of them."""
-        episodes = self.dataset.episodes
+        episodes = self._episodes
         if len(episodes) == 1:  # Its last fifth judges.
             edge = episodes[0].length - max(episodes[0].length // HOLD_OUT_ONE_IN, 1)
             spans = [(episodes[0], range(edge, episodes[0].length) if purpose == "judging" else range(max(edge, 1)))]
@@ -91,10 +100,36 @@ class DatasetView:
     def actions(self, episode: "Episode") -> Floats:
         """All that the demonstrator did in the episode, with the joints in a policy's order."""
         output = self._description["outputs"][0]
+        self._check_rate()
         # Names that were given with --joints need not be the dataset's.
         is_named_alike = set(output["joints"] or ()) == set(self.dataset.info.joint_names(_ACTION) or ())
         columns = self._columns(_ACTION, output["shape"][1], output["joints"] if is_named_alike else None)
-        return self.dataset.columns(episode, [_ACTION])[_ACTION][:, columns].astype(np.float32)
+        actions = self.dataset.columns(episode, [_ACTION])[_ACTION][:, columns].astype(np.float32)
+        if len(spoilt := np.flatnonzero(~np.isfinite(actions).all(axis=1))):
+            place = f"{self.dataset.name}, episode {episode.index}, frame {spoilt[0]}"
+            raise CaseError(f"{place}: the action is NaN or infinite. Remove that episode with lerobot-edit-dataset.")
+        return actions
+
+    def _check_rate(self) -> None:
+        """For what spans several ticks."""
+        ours, theirs = self._description.get("outputs", [{}])[0].get("fps"), self.dataset.info.fps
+        if ours and not math.isclose(ours, theirs, rel_tol=0.01):
+            raise CaseError(
+                f"{self.dataset.name} was recorded at {theirs:g} Hz, and the policy runs at {ours:g}. "
+                "Give a dataset of the policy's rate."
+            )
+
+    def _keep_to_training(self, training: TrainingData) -> None:
+        for each in self._inputs:
+            if {each.feature, each.feature.rpartition(".")[2]} & {*training.renamed}:
+                raise CaseError(
+                    f"--rename gives its {each.feature!r} another meaning. To use it so, name it with a flag."
+                )
+        if training.episodes is not None:
+            wanted = set(training.episodes)
+            self._episodes = [episode for episode in self._episodes if episode.index in wanted]
+        if not self._episodes:
+            raise CaseError(f"{self.dataset.name} has none of the episodes that train_config.json names.")
 
     def _input_for(self, entry: dict[str, Any], anyone: str | None) -> _Input | None:
         features, names = self.dataset.info.features, [entry["name"], *entry["aliases"]]

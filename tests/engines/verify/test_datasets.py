@@ -19,7 +19,7 @@ from support.model import colour_segmenter, converted
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
-from taktd.engines.errors import CaseError
+from taktd.engines.errors import CaseError, CheckpointError
 from taktd.engines.kinds.registry import kind_of, open_bundle
 from taktd.engines.verify.cases import case_sources, read_case, stored_cases
 from taktd.engines.verify.dataset.info import DatasetInfo
@@ -192,7 +192,7 @@ def test_the_training_dataset_is_used_by_default_and_that_is_said(tmp_path, copy
     source = copy_family("act", tmp_path / "act")
     (source / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "me/tiny", "root": str(copy)}}))
     bundle = make_bundle(source, precision="int8", tolerance={"action_max_sigma": 1, "action_rms_sigma": 1})
-    assert "Used the training dataset données. --no-training-data leaves it out." in bundle.manifest.notes
+    assert "Used the training dataset. --no-training-data leaves it out." in bundle.manifest.notes
     episode_of = {case.digest: episode for (episode, _), case in every_case(kind_of(bundle), copy).items()}
     assert {episode_of[digest] for digest in bundle.manifest.variants[0].calibration.case_digests} == {0, 1, 2, 3, 4}
     assert {episode_of[case.digest] for case in stored_cases(kind_of(bundle), bundle)} == {5, 6}
@@ -233,7 +233,7 @@ def test_the_distance_from_the_recorded_actions_is_arithmetic(family_bundle):
 def test_verify_shows_float_and_quantized_side_by_side_and_draws_them(fp32_bundle, int8_bundle, tmp_path):
     arguments = ["verify", int8_bundle, "--cases", V3, "--reference", fp32_bundle]
     text = taktd(*arguments, "--plot", tmp_path / "joints.png").stdout
-    assert "float32, the reference" in text and "int8, this bundle" in text and "2 held-out episodes" in text
+    assert "float32, the reference" in text and "int8, this bundle" in text and "actions of 2 episodes" in text
     colours = {colour for _, colour in Image.open(tmp_path / "joints.png").convert("RGB").getcolors(2**24)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours  # Matplotlib's first two.
     found = json.loads(taktd(*arguments, "--json").stdout)
@@ -252,3 +252,45 @@ def test_without_the_extra_the_error_says_how_to_install_it(fp32_bundle, tmp_pat
     (tmp_path / "av.py").write_text("raise ImportError('no av')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     assert_refused(taktd("verify", fp32_bundle, "--cases", V3), "pip install 'taktd[dataset]'")
+
+
+def trained_on(tmp_path, **dataset):
+    source = copy_family("act", tmp_path / "act")
+    (source / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "me/tiny", **dataset}}))
+    return source
+
+
+def test_a_dataset_that_lerobot_downloaded_is_found_and_only_trainings_episodes_are_used(tmp_path, monkeypatch):
+    shutil.copytree(V3, (cached := tmp_path / "hub/datasets--me--tiny") / "snapshots" / (commit := "b" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/v3.0").write_text(commit)
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path))
+    bundle = make_bundle(trained_on(tmp_path, episodes=[0, 2]))
+    episode_of = {case.digest: episode for (episode, _), case in every_case(kind_of(bundle), "me/tiny").items()}
+    assert {episode_of[case.digest] for case in stored_cases(kind_of(bundle), bundle)} == {2}
+    assert bundle.manifest.spec.action.names == JOINTS
+
+
+def test_the_training_dataset_is_left_out_where_it_would_not_fit_the_users_names_or_files(tmp_path):
+    source, wide = trained_on(tmp_path, root=str(V3)), {"action_max_sigma": 1, "action_rms_sigma": 1}
+    swapped = make_bundle(source, rename={"top": "wrist", "wrist": "top"})
+    assert any("was not used: --rename" in note for note in swapped.manifest.notes)
+    own = make_bundle(source, training_data=False).folder / "cases"
+    small = make_bundle(source, precision="int8", cases=own, tolerance=wide).manifest
+    assert small.variants[0].calibration.data == "synthetic"
+    assert {case.answers_from for case in small.cases} == {"float32_graph"}
+    with pytest.raises(CheckpointError, match=r"not accurate enough.*--no-training-data"):
+        make_bundle(source, precision="int8", tolerance={"action_max_sigma": 1e-9})
+
+
+def test_recorded_actions_of_another_rate_or_with_a_nan_are_refused(family_bundle, copy):
+    table = pq.read_table(path := copy / "data/chunk-000/file-000.parquet")
+    actions = table["action"].to_pylist()
+    actions[-2][0] = float("nan")
+    column = pa.array(actions, table["action"].type)
+    pq.write_table(table.set_column(table.schema.get_field_index("action"), "action", column), path)
+    with pytest.raises(CaseError, match="episode 6, frame 10: the action is NaN"):
+        verify_bundle(family_bundle("act"), CpuBackend(), copy)
+    edit_info(lambda info: info.update(fps=10))(copy)
+    with pytest.raises(CaseError, match="recorded at 10 Hz, and the policy runs at 30"):
+        verify_bundle(family_bundle("act"), CpuBackend(), copy)
