@@ -63,8 +63,9 @@ class LeRobotProcess:
                 "for this policy, or name the Python of your training environment with --lerobot-python PATH."
             )
         if "error" in reply:
+            cause = reply["error"][:_MAX_ERROR_CHARS].rstrip(".")
             raise CaseError(
-                f"--against: LeRobot could not run {self._setup.checkpoint}: {reply['error'][:_MAX_ERROR_CHARS]}. "
+                f"--against: LeRobot could not run {self._setup.checkpoint}: {cause}. "
                 "Give the checkpoint that the model came from, and the Python that trained it with --lerobot-python."
             )
         return reply
@@ -114,7 +115,7 @@ def _as_lerobot_takes_it(spec: PolicySpec, case: Case) -> Case:
         elif name in cameras and not isinstance(value, str):
             frames = [as_frame(sent, tick) for tick in (value if value.ndim == 4 else [value])]
             inputs[sent] = np.stack(frames) if spec.history else frames[0]
-        elif not isinstance(value, str) and value.dtype.kind in "fiu" and name == spec.state.name:
+        elif not isinstance(value, str) and spec.state and name == spec.state.name:
             inputs[sent] = np.atleast_2d(value).astype(np.float32) if spec.history else value.astype(np.float32)
     if spec.solver.noise_law == "none":
         return Case(case.name, inputs)

@@ -24,7 +24,10 @@ class LeRobotPolicy:
         steps: dict[str, object] = {"device_processor": {"device": "cpu"}}
         if backbone:
             steps["tokenizer_processor"] = {"tokenizer_name": backbone}
-            changes |= {"vlm_model_name": backbone, "load_vlm_weights": False} if self.config.type == "smolvla" else {}
+        if self.config.type == "smolvla":  # The checkpoint has the backbone's weights too.
+            changes |= {"vlm_model_name": backbone or self.config.vlm_model_name, "load_vlm_weights": False}
+        elif self.config.type in ("act", "diffusion"):
+            changes["pretrained_backbone_weights"] = None
         vars(self.config).update(changes, device="cpu", compile_model=False)
         kind = factory.get_policy_class(self.config.type)
         if getattr(self.config, "use_peft", False):
@@ -50,14 +53,24 @@ class LeRobotPolicy:
         for key in (key for key in case if key.startswith("observation.")):
             value = torch.from_numpy(case[key])[None]
             batch[key] = value.movedim(-1, -3) / 255 if value.dtype == torch.uint8 else value.float().clone()
+        batch = self._before(batch)
+        batch.setdefault("observation.state", torch.zeros(1, 0))  # An ACT without one still asks it for its device.
         self.policy.reset()
         with torch.no_grad(), ExitStack() as patches:
-            if "noise" in case:
-                guidance["noise"], *later = torch.from_numpy(case["noise"]).reshape(-1, 1, *case["noise"].shape[-2:])
-                if later:  # DDPM draws at each step.
-                    draw = "diffusers.schedulers.scheduling_ddpm.randn_tensor"
-                    patches.enter_context(mock.patch(draw, side_effect=later))
-            return self._after(self.policy.predict_action_chunk(self._before(batch), **guidance))[0].numpy()
+            return self._after(self._chunk(batch, case.get("noise"), patches, guidance))[0].numpy()
+
+    def _chunk(self, batch: dict[str, Any], noise: Any, patches: ExitStack, guidance: dict[str, Any]) -> Any:
+        """In ways that every release from 0.4 on has. Older ones would ignore noise that was passed to a π model."""
+        if noise is None:
+            return self.policy.predict_action_chunk(batch, **guidance)
+        start, *later = self._torch.from_numpy(noise).reshape(-1, 1, *noise.shape[-2:])
+        if self.config.type != "diffusion":
+            patches.enter_context(mock.patch.object(self.policy.model, "sample_noise", return_value=start))
+            return self.policy.predict_action_chunk(batch, **guidance)
+        if later:  # DDPM draws at each step.
+            patches.enter_context(mock.patch("diffusers.schedulers.scheduling_ddpm.randn_tensor", side_effect=later))
+        frames = self._torch.stack([batch[name] for name in self.config.image_features], dim=-4)
+        return self.policy.diffusion.generate_actions(batch | {"observation.images": frames}, noise=start)
 
     def answers(self, case: Mapping[str, Any]) -> dict[str, Any]:
         """The `action`, and as `value_cache` what the observation was encoded into."""
