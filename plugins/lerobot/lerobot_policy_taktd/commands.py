@@ -70,15 +70,14 @@ def fit_robot(command: Any, config: TaktdConfig, served: ServedPolicy) -> JointO
     _check_cameras({name: shape for name, shape in features.items() if isinstance(shape, tuple)}, config, served)
     read = [name for name, kind in features.items() if kind is float and name.endswith(_JOINT_ENDINGS)]
     driven = [name for name in robot.action_features if name.endswith(_JOINT_ENDINGS)]
-    state_size, action_names = served.state["shape"][0], served.action["joints"]
-    # LeRobot's convention: a state without names mirrors the action.
-    state_names = served.state["joints"] or (action_names if state_size == served.joint_count else None)
-    if not config.match_joints:
-        state_names = action_names = None
-    elif not (state_names and action_names):
-        _log.warning("the policy does not name all its joints, so they are taken in the robot's order: %s", driven)
+    action_names = served.action["joints"] if config.match_joints else None
     action = _columns("action", action_names, served.joint_count, driven)
-    return JointOrder(_columns("state", state_names, state_size, read), action)
+    if served.state is None:
+        return JointOrder(None, action)
+    size = served.state["shape"][0]
+    # LeRobot's convention: a state without names mirrors the action.
+    state_names = served.state["joints"] or (action_names if size == served.joint_count else None)
+    return JointOrder(_columns("state", state_names if config.match_joints else None, size, read), action)
 
 
 def _check_cameras(shapes: Mapping[str, tuple[int | None, ...]], config: TaktdConfig, served: ServedPolicy) -> None:
@@ -100,6 +99,7 @@ def _columns(what: str, names: Sequence[str] | None, size: int, robot_names: Seq
         problem = f"the policy's {what} has {size} values, and the robot's has {len(robot_names)}: {list(robot_names)}"
         raise failure("incompatible_model", f"{problem}. Serve a policy that was trained for this robot.")
     if names is None:
+        _log.warning("the policy's %s is taken in the robot's order of joints: %s", what, list(robot_names))
         return None
     # A name without .pos or .vel matches either, but a position never matches a velocity.
     matches = np.array([[name in (ours, bare_name(ours)) for ours in robot_names] for name in names])

@@ -107,7 +107,7 @@ class TaktdPolicy(PreTrainedPolicy):
         types, observations = self._served.types, Observations()
         offered = {name: value for name, value in batch.items() if value is not None}
         self._served.check_names(offered)
-        count = next(len(value) for name, value in offered.items() if types.get(name) == "vector")
+        count = next(len(value) for name, value in offered.items() if types.get(name) in ("image", "vector"))
         for name, value in offered.items():
             if types.get(name) == "image":
                 observations[name] = _frames(name, value)

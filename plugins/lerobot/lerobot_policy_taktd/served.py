@@ -37,12 +37,12 @@ class ServedPolicy:
         self.name: str = description["name"]
         self._fingerprint: str = description["fingerprint"]
         self.inputs: list[dict[str, Any]] = description["inputs"]
-        self.state = next(entry for entry in self.inputs if entry["type"] == "vector")
+        self.state = next((entry for entry in self.inputs if entry["type"] == "vector"), None)
         self.action: dict[str, Any] = description["outputs"][0]
         self.noise: dict[str, Any] = description["noise"]
         self.rows: int = self.action["shape"][0]
         self.joint_count: int = self.action["shape"][1]
-        self.history: int | None = self.state.get("history")
+        self.history: int | None = self.inputs[0].get("history")
         """Of how many ticks it reads the frames and the state, on a first axis."""
         self.types: dict[str, str] = {name: entry["type"] for entry in self.inputs for name in _names(entry)}
         """For each name that the daemon accepts: image, vector or text."""

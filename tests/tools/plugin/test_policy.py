@@ -1,5 +1,6 @@
 """The plugin beside LeRobot's own policy classes, tick by tick, with a real daemon."""
 
+import json
 from contextlib import ExitStack
 from unittest import mock
 
@@ -17,8 +18,8 @@ from lerobot.policies.rtc import RTCConfig
 from lerobot.scripts.lerobot_eval import rollout
 from lerobot_policy_taktd import TaktdConfig
 
-from support import ROOT, STATE, TOP, WRIST, copy_checkpoint, make_bundle, unused_endpoint
-from support.family import copy_family
+from support import DATA, ROOT, STATE, TOP, WRIST, copy_checkpoint, make_bundle, unused_endpoint
+from support.family import copy_family, family_case
 from taktd.robots import RequestError, UnavailableError
 from taktd.runtime.launch import launch_daemon
 from tools.references import echo_policy as echo
@@ -38,7 +39,7 @@ def endpoint(folder):
     checkpoints = {name: copy_family(name, folder / name / "checkpoint") for name in FAMILIES}
     checkpoints["smolvla"] = copy_checkpoint("default", folder / "smolvla/checkpoint")
     bundles = [make_bundle(path).folder.rename(folder / name / name) for name, path in checkpoints.items()]
-    bundles.append(echo.echo_policy(folder / "echo", 1))
+    bundles += [DATA / "bundle_v6", echo.echo_policy(folder / "echo", 1)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(echo, "CAMERA", "observation.image")
         bundles.append(echo.echo_policy(folder / "pusht", 5))
@@ -142,6 +143,13 @@ def test_queued_rows_steer_a_chunk_and_their_padding_does_not(endpoint):
     policy.config.rtc_config = RTCConfig(enabled=False)
     appended = policy.predict_action_chunk(echo_batch(), inference_delay=2, prev_chunk_left_over=queued)
     np.testing.assert_allclose(torch.cat([empty, appended]), [[[11, 21]] * 50] * 2, atol=0.01)
+
+
+def test_a_policy_that_reads_no_state_needs_none(endpoint):
+    expected = json.loads((DATA / "releases/0.6.1.json").read_text())["act_without_state"]["actions"]
+    cases = [family_case("act", index).inputs for index in range(2)]
+    frames = {name: torch.tensor(np.stack([case[name] for case in cases])).movedim(-1, 1) for name in (TOP, WRIST)}
+    np.testing.assert_allclose(plugin(endpoint, "bundle_v6")[0].predict_action_chunk(frames), expected, atol=1e-3)
 
 
 def test_no_daemon():
