@@ -79,7 +79,7 @@ def read(source: Repository, hints: Hints) -> Recipe:
     # One whole step, from wherever the solver starts.
     spec = io.spec_without_text(action, Solver(steps=1, step_size=1, noise_law="none", width=action.size))
     if action.ensembled:
-        io.notes.append("It was set up for temporal ensembling, which only a Controller does.")
+        io.notes.append("It was set up for temporal ensembling, which a Controller or the LeRobot plugin does.")
     tensors.skip(r"model\.vae_encoder.*")
     model = ActModel(tensors / "model", config, spec)
     stages = [
