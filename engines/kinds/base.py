@@ -212,6 +212,10 @@ class Kind(ABC, Generic[SpecT]):
     @abstractmethod
     def default_limits(self, precision: Precision) -> ErrorLimits: ...
 
+    def limits_with_encoder(self, precision: Precision) -> ErrorLimits:
+        """The limits for a model that reads the latents of an encoder of that precision."""
+        return self.default_limits(precision)
+
     @abstractmethod
     def scorer(self) -> Scorer: ...
 

@@ -64,7 +64,7 @@ def load_bundle(
     if encoder:
         encoder_model = load_encoder(encoder, backend, progress)
         # The pair is as coarse as its coarser half.
-        theirs = kind.default_limits(backend.suited_to(encoder).variant_of(encoder).precision)
+        theirs = kind.limits_with_encoder(backend.suited_to(encoder).variant_of(encoder).precision)
         limits = {name: max(limit, theirs.get(name, 0)) for name, limit in limits.items()}
     model = kind.load(variant.stages, backend, progress, encoder_model)
     return LoadedBundle(bundle, kind, variant, model, limits, encoder)

@@ -119,7 +119,8 @@ def _allowed(limits: str | None, joints: list[str]) -> Spans:
 def _trained(description: Mapping[str, Any], joints: list[str]) -> tuple[Spans, Spans]:
     """Each joint's likely range in training's state, and what it is certain to have reached."""
     # Without a state, the actions are the evidence.
-    state = next((entry for entry in description["inputs"] if entry["type"] == "vector"), description["outputs"][0])
+    vectors = [entry for entry in description["inputs"] if entry["type"] == "vector"]
+    state = (vectors or description["outputs"])[0]
     figures, names = state["statistics"], state["joints"]
     if names is None and state["shape"] == description["outputs"][0]["shape"][1:]:
         names = description["outputs"][0]["joints"]

@@ -10,6 +10,8 @@ import pytest
 
 from support import DATA, LEROBOT, ROOT, assert_refused, copy_checkpoint, edited_tensors, read_policy_case, taktd
 
+pytest.importorskip("lerobot")
+
 DATASET = DATA / "datasets/v3"
 
 

@@ -11,7 +11,6 @@ from taktd.engines.arrays import Array, Tensors
 from taktd.engines.bundle.manifest import Change, ErrorLimits, Precision, SensitivityBaselines
 from taktd.engines.errors import CaseError
 from taktd.engines.kinds.cases import (
-    DRIFT_LIMITS,
     Case,
     Figures,
     Scorer,
@@ -26,19 +25,22 @@ from taktd.engines.kinds.policy.model import Policy
 from taktd.engines.kinds.policy.spec import Action, PolicySpec
 from taktd.engines.progress import Progress
 
-# The largest error and the RMS, in σ.
-_ACTION_LIMITS: dict[Precision, tuple[float, float]] = {
-    "fp32": (1e-3, 1e-3),
-    "fp16": (0.05, 0.01),
-    "int8": (0.25, 0.04),
-    "fp8": (0.5, 0.08),
-    "int4": (1.0, 0.16),
-    "nvfp4": (1.0, 0.16),
+_FIGURES = ("action_max_sigma", "action_rms_sigma", "latent_drift")
+# docs/performance.md has what errors of these sizes did to a trained policy.
+_DEFAULTS: dict[Precision, tuple[float, float, float]] = {
+    "fp32": (1e-3, 1e-3, 1e-3),
+    "fp16": (0.05, 0.01, 0.02),
+    "int8": (0.25, 0.04, 0.12),
+    "fp8": (0.3, 0.05, 0.24),
+    "int4": (0.5, 0.08, 0.3),
+    "nvfp4": (0.5, 0.08, 0.3),
 }
+# No bundle stores the limits of a pair, so narrower ones would stop pairs that users serve.
+_WITH_ENCODER = _DEFAULTS | {"fp8": (0.5, 0.08, 0.24), "int4": (1.0, 0.16, 0.48), "nvfp4": (1.0, 0.16, 0.48)}
 DEFAULT_LIMITS: dict[Precision, ErrorLimits] = {
-    precision: {"action_max_sigma": largest, "action_rms_sigma": usual, "latent_drift": DRIFT_LIMITS[precision]}
-    for precision, (largest, usual) in _ACTION_LIMITS.items()
+    key: dict(zip(_FIGURES, row, strict=True)) for key, row in _DEFAULTS.items()
 }
+LIMITS_WITH_ENCODER = {key: dict(zip(_FIGURES, row, strict=True)) for key, row in _WITH_ENCODER.items()}
 _IN_WORDS = {
     "action_max_sigma": ("the largest action error", " σ"),
     "action_rms_sigma": ("the RMS action error", " σ"),

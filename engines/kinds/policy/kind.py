@@ -19,7 +19,7 @@ from taktd.engines.kinds.base import ArrayField, Kind, Model, ObservationField, 
 from taktd.engines.kinds.cases import Case, Scorer, seeded_by, take_answers
 from taktd.engines.kinds.images import COMMON_CAMERA, tabletop
 from taktd.engines.kinds.inputs import RawObservation, names_sent
-from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS, ActionScorer, measure_baselines
+from taktd.engines.kinds.policy.accuracy import DEFAULT_LIMITS, LIMITS_WITH_ENCODER, ActionScorer, measure_baselines
 from taktd.engines.kinds.policy.instruction import InstructionEncoder
 from taktd.engines.kinds.policy.joints import normalize_state, still_joint_warnings
 from taktd.engines.kinds.policy.model import Policy
@@ -208,6 +208,9 @@ class PolicyKind(Kind[PolicySpec]):
 
     def default_limits(self, precision: Precision) -> ErrorLimits:
         return dict(DEFAULT_LIMITS[precision])
+
+    def limits_with_encoder(self, precision: Precision) -> ErrorLimits:
+        return LIMITS_WITH_ENCODER[precision]
 
     def scorer(self) -> Scorer:
         return ActionScorer(self.spec)
