@@ -62,7 +62,9 @@ class _Conversion:
         recipe, options = source.recipe, source.options
         self._source, self._options, self._folder, self._progress = source, options, folder, progress
         self._notes, self._targets = list(recipe.notes), options.targets
-        self._stays_as_given = self._source.recipe.is_imported and not options.quantizes
+        self._stays_as_given = recipe.is_imported and not options.quantizes
+        self._lerobot_release: str | None = None
+        """The release of LeRobot that has answered the cases."""
         if options.quantizes and recipe.precision != "fp32":
             raise CheckpointError(f"{source.name} is {recipe.precision} already. Leave out --precision.")
         if self._stays_as_given and options.only_for:
@@ -71,17 +73,13 @@ class _Conversion:
             raise CheckpointError("fewer --solver-steps give other answers than a --reference. Leave one of them out.")
         if options.against and options.reference:
             raise CheckpointError("--against and --reference both give the answers. Leave one of them out.")
-        self._judge: str | None = None
-        """The release of LeRobot that has answered the cases."""
         if options.policies and recipe.spec.kind != "world":
             raise CheckpointError("--policy goes with a world model. Leave it out.")
         self._precision: Precision = options.precision if options.quantizes else recipe.precision
         self._reference = open_bundle(options.reference) if options.reference else None
         kind = kind_for(recipe.spec, folder)
         self._kind = kind_for(check_reference(kind, self._reference), folder) if self._reference else kind
-        self._final_spec = with_fewer_steps(
-            self._kind.spec, options.solver_steps, is_imported=self._source.recipe.is_imported
-        )
+        self._final_spec = with_fewer_steps(self._kind.spec, options.solver_steps, is_imported=recipe.is_imported)
         self._limits = _limits(kind, self._precision, options.tolerance or {})
 
     def run(self, destination: Path) -> tuple[Manifest, Report]:
@@ -124,12 +122,13 @@ class _Conversion:
         """With LeRobot's answers, or with the reference's where the user's own cases have none."""
         source, options = self._source, self._options
         kind = kind_for(self._kind.spec, self._folder)  # Its own, so that a tokenizer that it loads does not stay.
-        chosen = self._read_cases(kind)
+        has_files = bool(options.cases and not is_dataset(options.cases))
+        chosen = self._read_cases(kind, has_files=has_files)
         self._notes += chosen.notes
         if options.against:
             setup = LeRobotSetup(options.against, options.lerobot_python, options.hints.backbone, options.hints.base)
             with running_lerobot(kind, setup, self._progress) as lerobot:
-                self._judge = f"LeRobot {lerobot.version}"
+                self._lerobot_release = f"LeRobot {lerobot.version}"
                 asked = announced(chosen.stored, "Asking LeRobot", self._progress)
                 return replace(chosen, stored=[lerobot.answered(case) for case in asked])
         if self._reference:
@@ -138,18 +137,16 @@ class _Conversion:
             cases = chosen.stored if options.cases else [replace(case, answers={}) for case in chosen.stored]
             asked = announced(cases, "Asking the reference", self._progress)
             return replace(chosen, stored=[completed_by(kind, judge, case, "reference") for case in asked])
-        has_files = options.cases and not is_dataset(options.cases)
         if has_files and source.needs_answers and not any(map(kind.is_answered, chosen.stored)):
             lacking = "'noise'" if "action" in chosen.stored[0].answers else "'action'"
             raise CheckpointError(f"--cases: the first cases in {options.cases} lack {lacking}, so they check nothing.")
         return chosen
 
-    def _read_cases(self, kind: Kind[Any]) -> CaseSelection:
+    def _read_cases(self, kind: Kind[Any], *, has_files: bool) -> CaseSelection:
         source, options = self._source, self._options
         cases = options.cases or self._reference or source.bundle
         select = partial(select_cases, kind, calibrates=options.quantizes, answers_from=source.recipe.answers_from)
         # Scales from real frames need not suit whatever the user's own files hold.
-        has_files = options.cases and not is_dataset(options.cases)
         wants_data = not (options.calibration or has_files) if options.quantizes else not cases
         if wants_data and options.uses_training_data and (dataset := source.training_dataset()):
             self._progress(f"Reading the training dataset in {dataset.folder}")
@@ -189,15 +186,17 @@ class _Conversion:
         is_exact = not (self._stays_as_given or self._reference)
         limits = self._kind.default_limits("fp32") if is_exact else self._limits
         report = compare(self._kind, model, announced(cases, "Comparing with the cases", self._progress), limits)
-        if self._judge and report.passed:
-            self._notes.append(f"{COMPARED} {self._judge} on {len(cases)} cases, before quantizing: {report.summary}.")
+        if self._lerobot_release and report.passed:
+            self._notes.append(
+                f"{COMPARED} {self._lerobot_release} on {len(cases)} cases, before quantizing: {report.summary}."
+            )
         if report.passed:
             return
         problem, advice = "does not give the answers in --cases", self._source.advice
         if self._reference:
             problem, advice = "is too far from the reference", report.advice
-        elif self._judge:
-            problem = f"does not give the answers of {self._judge} for {self._options.against}"
+        elif self._lerobot_release:
+            problem = f"does not give the answers of {self._lerobot_release} for {self._options.against}"
             advice = (
                 "Check that this is the same checkpoint, and that --lerobot-python has the release that trained it, "
                 "which --lerobot-version names to taktd."

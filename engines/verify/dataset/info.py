@@ -99,9 +99,8 @@ def action_space_of(joint_names: list[str]) -> ActionSpace | None:
 def dataset_files(name: str, revision: str | None = None) -> Repository:
     """A dataset's files: in a folder, else where LeRobot records or downloads them, else on Hugging Face."""
     folder = local_folder(name, revision)
-    if (
-        folder and folder.parent.name == "snapshots" and folder != Path(name)
-    ):  # It may be partial, and the rest must be of the same commit.
+    if folder and folder.parent.name == "snapshots" and folder != Path(name):
+        # It may be partial, and the rest must be of the same commit.
         return Repository(name, repo_type="dataset", revision=folder.name, cache=folder.parents[2])
     return Repository(str(folder or name), repo_type="dataset", revision=revision)
 
