@@ -15,6 +15,7 @@ from taktd.engines.backends.base import select_backend
 from taktd.engines.backends.cuda.backend import GpuBackend
 from taktd.engines.backends.cuda.device import DriverDevice
 from taktd.engines.backends.cuda.driver import Gpu, probe_gpu
+from taktd.engines.backends.native.library import KernelLibrary, Unavailable, best_library
 from taktd.engines.backends.registry import GPU_BACKENDS
 from taktd.engines.backends.tensorrt.backend import PlanBackend
 from taktd.engines.backends.tensorrt.plan_cache import cache_folder
@@ -83,6 +84,14 @@ def examine_software(root: Path, packages: Mapping[str, str]) -> Iterator[Findin
     if gpu is not None:
         yield from _backends()
     yield _backend("cpu")
+    yield cpu_kernels(best_library())
+
+
+def cpu_kernels(library: KernelLibrary | Unavailable) -> Finding:
+    if isinstance(library, KernelLibrary):
+        return Finding("CPU kernels", "ok", f"int8 runs with taktd's own, for {library.instruction_set}")
+    detail = f"int8 runs with ONNX Runtime's, since {library.reason}"
+    return Finding("CPU kernels", "warning" if library.fix else "absent", detail, library.fix)
 
 
 def device_nodes(root: Path) -> list[Path]:

@@ -24,6 +24,7 @@ class BackendOptions:
     emulate: bool = False
     """Imitate the GPU's variant even where the bundle has one for the CPU."""
     cuda_graphs: bool = True
+    native_kernels: bool = True
     must_keep_plans: bool = False
     """TensorRT's plans are what is wanted, so `auto` tries only the backends that build them."""
 

@@ -68,6 +68,8 @@ class Executor(ABC):
     """The limit on an input's axis whose length the graph leaves open."""
     shares_buffers = False
     """Whether two requests to its plan would get in each other's way."""
+    cpu_kernels: str | None = None
+    """The instruction set of its native kernels, or "onnxruntime" if it has none. None on a GPU."""
 
     def __init__(self, stages: Sequence[LoadedStage[Signature]], plan: ExecutionPlan) -> None:
         self.stages, self.plan = stages, plan

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from taktd.engines.backends.base import Backend, BackendOptions, select_backend
@@ -105,11 +105,24 @@ class Placement:
                 raise
 
     def instead_of(self, choice: Choice, error: EngineError) -> Choice:
-        """The next choice, after that one has failed to load. Raises unless `auto` has another that may do better."""
+        """The next choice, after that one has failed to load. Raises unless there is another that may do better."""
+        place = next(index for index, other in enumerate(self.choices) if other is choice)
+        if isinstance(backend := choice.backend, CpuBackend) and backend.has_loaded_native_kernels:
+            if not isinstance(error, VerificationError):
+                raise error
+            # They round differently from those that the bundle was judged with, so one near its limits may fail.
+            _log.warning("the native kernels failed, so ONNX Runtime's are tried: %s", error)
+            how = str(error).partition(". ")[0]
+            self.choices[place] = following = replace(
+                choice,
+                backend=CpuBackend(self._options.threads, native_kernels=False),
+                reason=f"{choice.reason}; not the native kernels, since with them {how}",
+                failures=choice.failures | {"native kernels": how},
+            )
+            return following
         is_its_fault = isinstance(error, _FAULTS_OF_A_BACKEND) and not isinstance(error, _FAULTS_OF_THE_MACHINE)
         if self._options.backend != "auto" or choice.backend.name not in GPU_BACKENDS or not is_its_fault:
             raise error
-        place = next(index for index, other in enumerate(self.choices) if other is choice)
         failures = choice.failures | {choice.backend.name: str(error).rstrip(".")}
         self.choices[place] = following = self._best_for(choice.bundle, _gpu_index(self._devices[place]), failures)
         _log.warning("%s failed, so %s is tried: %s", choice.backend.name, following.backend.name, error)
@@ -179,7 +192,9 @@ class Placement:
 
     def _cpu_for(self, bundle: Bundle) -> Backend:
         emulates = self._options.emulate or (has_variant_for(bundle, EMULATION) and not has_variant_for(bundle, "cpu"))
-        backend = (EmulatingBackend if emulates else CpuBackend)(self._options.threads)
+        backend = (EmulatingBackend if emulates else CpuBackend)(
+            self._options.threads, native_kernels=self._options.native_kernels
+        )
         backend.variant_of(bundle)
         return backend
 

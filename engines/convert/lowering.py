@@ -18,7 +18,8 @@ from taktd.engines.convert.options import CUDA_PRECISIONS, Target
 from taktd.engines.convert.stages import cuda_file, stage_file, with_weight_sizes
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.blocks import layers
-from taktd.engines.graph.builder import HALVABLE, LONG_ATTENTION, QUANTIZABLE, SQUARE_ATTENTION, Graph, constant_array
+from taktd.engines.graph.builder import Graph, constant_array
+from taktd.engines.graph.marks import HALVABLE, LONG_ATTENTION, QUANTIZABLE, SQUARE_ATTENTION
 from taktd.engines.graph.tiling import tile
 from taktd.engines.progress import Progress
 from taktd.engines.quantize.calibration import (

@@ -10,6 +10,7 @@ import numpy as np
 
 from taktd.engines.arrays import Array
 from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.backends.native.library import KernelLibrary, best_library
 from taktd.engines.bundle.manifest import EMULATION, Kernel, Stage, Variant
 from taktd.engines.convert.imported.model_file import backend_to_run
 from taktd.engines.convert.kernels import trace_kernels, written_kernels
@@ -99,7 +100,9 @@ class MixedPrecision:
         self._target: Target = target
         cases = announced(verifier.cases.calibration_cases, f"Calibrating for the {target.upper()}", verifier.progress)
         statistics = calibrate(float_stages, verifier.folder, partial(verifier.run, cases=cases))
-        lanes = self._lanes if options.times_kernels and target == "cpu" else None
+        # The native kernels gain on every shape, so there is nothing to time.
+        times_kernels = options.times_kernels and target == "cpu" and not isinstance(best_library(), KernelLibrary)
+        lanes = self._lanes if times_kernels else None
         self._lowering = Lowering(
             float_stages, verifier.folder, verifier.precision, target, statistics, lanes, options.static_scales
         )

@@ -57,8 +57,11 @@ class VariantVerifier:
         return compare(self.kind, model, cases, self.limits, self.cases.calibration)
 
     def judge(self, target: Target, stages: Sequence[Stage], cases: Iterable[Case]) -> Report:
+        """A CPU's with ONNX Runtime's kernels, which every machine has."""
         try:
-            return self.compare_on(CpuBackend() if target == "cpu" else EmulatingBackend(), stages, cases)
+            return self.compare_on(
+                CpuBackend(native_kernels=False) if target == "cpu" else EmulatingBackend(), stages, cases
+            )
         except CaseError as error:  # The float32 graph has answered it, so this is an overflow.
             raise CheckpointError(
                 f"{self.refusal(target)}: {error} Calibrate on such cases, or use --precision fp32."

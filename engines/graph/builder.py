@@ -13,30 +13,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from taktd.engines.arrays import Array
+from taktd.engines.graph.marks import FLOAT32_ONLY, TOKEN_BY_TOKEN
 
 Value = ir.Value
 Operand = ir.Value | Array | None
 
 ORT_DOMAIN = "com.microsoft"
 TENSORRT_DOMAIN = "trt"
-
-# What a family marks on its nodes, for quantization and tiling to read. Saved graphs keep these keys.
-QUANTIZABLE = "taktd.quantizable"
-"""Node metadata on each MatMul and Conv that quantization may replace."""
-SQUARE_ATTENTION = "taktd.square_attention"
-"""Node metadata on an attention that quantization may replace: its tokens, and a head's width."""
-LONG_ATTENTION = "taktd.long_attention"
-"""Node metadata on the Scan of a blockwise attention whose scores may be quantized: its queries, keys and width."""
-HALVABLE = "taktd.halvable"
-"""Node metadata on work that gains from float16 and has no weights to quantize."""
-REORDERS_CHANNELS = "taktd.reorders_channels"
-"""Node metadata on a Gather that the product after it can do in its weights."""
-CACHED = "taktd.cached"
-"""Node metadata on an output that may pass to later stages in float16."""
-FLOAT32_ONLY = "taktd.float32_only"
-"""Node metadata on arithmetic that must not be narrowed."""
-TOKEN_BY_TOKEN = "taktd.token_by_token"
-"""Node metadata on work in which no token reads another. It holds the number of tokens."""
 
 # The newest that ONNX Runtime 1.23, the last release for Python 3.10, accepts.
 _OPSETS = {"": 23, ORT_DOMAIN: 1}

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from taktd.engines.graph.builder import TOKEN_BY_TOKEN, Graph, is_constant
+from taktd.engines.graph.builder import Graph, is_constant
+from taktd.engines.graph.marks import TOKEN_BY_TOKEN
 
 TILE_TOKENS = 128
 # With fewer, reading the weights once for each tile costs more than the cache saves.

@@ -12,7 +12,8 @@ from taktd.engines.arrays import Array, Floats
 from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.backends.executor import HostGraph, LoadedStage
 from taktd.engines.bundle.manifest import Stage
-from taktd.engines.graph.builder import QUANTIZABLE, Graph, Value, ints
+from taktd.engines.graph.builder import Graph, Value, ints
+from taktd.engines.graph.marks import QUANTIZABLE
 from taktd.engines.quantize.half import values_at_risk
 
 _SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8

@@ -10,9 +10,7 @@ import onnx_ir as ir
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.graph.blockwise import attend_to_each_block
 from taktd.engines.graph.builder import (
-    LONG_ATTENTION,
     ORT_DOMAIN,
-    SQUARE_ATTENTION,
     Graph,
     Operand,
     Value,
@@ -21,6 +19,7 @@ from taktd.engines.graph.builder import (
     is_constant,
     only_consumer,
 )
+from taktd.engines.graph.marks import LONG_ATTENTION, SQUARE_ATTENTION
 from taktd.engines.graph.tiling import TILE_TOKENS, is_worth_tiling
 from taktd.engines.quantize.calibration import (
     ChannelStatistics,

@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.bundle.manifest import Precision, Role
 from taktd.engines.graph.builder import (
-    REORDERS_CHANNELS,
     TENSORRT_DOMAIN,
     Graph,
     Value,
@@ -22,6 +21,7 @@ from taktd.engines.graph.builder import (
     reroute,
 )
 from taktd.engines.graph.inference import FP4_DYNAMIC_QUANTIZE
+from taktd.engines.graph.marks import REORDERS_CHANNELS
 from taktd.engines.quantize import formats
 from taktd.engines.quantize.calibration import (
     ChannelStatistics,

@@ -10,18 +10,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from taktd.engines.graph.builder import (
-    CACHED,
-    FLOAT32_ONLY,
-    HALVABLE,
-    QUANTIZABLE,
-    Graph,
-    Value,
-    constant_array,
-    is_constant,
-    reroute,
-)
+from taktd.engines.graph.builder import Graph, Value, constant_array, is_constant, reroute
 from taktd.engines.graph.inference import infer_types
+from taktd.engines.graph.marks import CACHED, FLOAT32_ONLY, HALVABLE, QUANTIZABLE
 
 # float16 ends at 65,504, and the robot will see larger values than calibration did.
 MAX_PEAK = 65504 / 4

@@ -150,6 +150,8 @@ def _model_row(model: dict[str, Any]) -> list[str]:
 def _details(model: dict[str, Any]) -> Iterator[str]:
     if model["cuda_graphs"]:
         yield f"on {model['device']}; CUDA graphs: {model['cuda_graphs'].partition(':')[0]}"
+    if (kernels := model.get("cpu_kernels")) and model["precision"] == "int8":  # An older daemon does not say.
+        yield f"CPU kernels: {kernels}"
     refused = {code: count for code, count in model["errors"].items() if code not in model["drops"]}
     for label, counts in (
         ("late because of", model["deadline_misses"]),

@@ -62,6 +62,9 @@ def serve(
     cuda_graphs: Annotated[
         bool | None, typer.Option(help="On a GPU, replay each request as a CUDA graph. Default: on.")
     ] = None,
+    native_kernels: Annotated[
+        bool | None, typer.Option(help="On a CPU, run int8 with taktd's own kernels, if it has them. Default: on.")
+    ] = None,
     metrics: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")] = None,
     telemetry: Annotated[bool | None, typer.Option(help="Read the power and temperature sensors. Default: on.")] = None,
     sysfs_root: Annotated[str | None, typer.Option(metavar="DIR", help="What stands for /sys.")] = None,

@@ -65,6 +65,7 @@ def verify(
     backend: BackendOption = BackendName.auto,
     threads: ThreadsOption = None,
     emulate: EmulateFlag = False,
+    native_kernels: Annotated[bool, typer.Option(help="As in `serve`: for int8 on a CPU.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a bundle's error on this device. Exits with 1 if it is over the bundle's limits."""
@@ -106,7 +107,8 @@ def verify(
         print_line(f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
         return not failures
 
-    passed = Placement([opened], BackendOptions(backend.value, threads, emulate)).run(measure)
+    options = BackendOptions(backend.value, threads, emulate, native_kernels=native_kernels)
+    passed = Placement([opened], options).run(measure)
     raise typer.Exit(0 if passed else 1)
 
 

@@ -195,6 +195,7 @@ class DaemonSettings(Section):
     threads: _Count | None = Field(default=None, ge=1, le=1024)
     emulate: bool = False
     cuda_graphs: bool = True
+    native_kernels: bool = True
     metrics: Annotated[_Address | None, _OFF_IS_NONE] = None
     telemetry: bool = True
     sysfs_root: Annotated[GivenPath, AfterValidator(_sysfs_folder)] = Path("/sys")
@@ -210,7 +211,7 @@ class DaemonSettings(Section):
 
     @property
     def backend_options(self) -> BackendOptions:
-        return BackendOptions(self.backend, self.threads, self.emulate, self.cuda_graphs)
+        return BackendOptions(self.backend, self.threads, self.emulate, self.cuda_graphs, self.native_kernels)
 
 
 SETTABLE = tuple(name for name in DaemonSettings.model_fields if name not in ("format_version", "models", "listeners"))

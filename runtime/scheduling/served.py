@@ -144,6 +144,7 @@ class ServedModel:
         return {key: self.description[key] for key in _IN_HEALTH} | {
             "backend_reason": self.choice.reason,
             "cuda_graphs": self._cuda_graphs(),
+            "cpu_kernels": self.loaded.model.executor.cpu_kernels if self._verification else None,
             "status": "starting" if self._verification is None else "degraded" if causes else "ok",
             "causes": causes,
             "fault": fault,

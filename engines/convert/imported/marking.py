@@ -12,8 +12,9 @@ from taktd.engines.bundle.manifest import Stage
 from taktd.engines.convert.stages import users_stages
 from taktd.engines.errors import CheckpointError
 from taktd.engines.families.blocks import layers
-from taktd.engines.graph.builder import PORTABLE_OPSET, QUANTIZABLE, Graph, constant_array, is_constant
+from taktd.engines.graph.builder import PORTABLE_OPSET, Graph, constant_array, is_constant
 from taktd.engines.graph.inference import infer_types
+from taktd.engines.graph.marks import QUANTIZABLE
 
 # Layers that read raw inputs are narrow, cheap and the most sensitive.
 _MIN_INPUTS = 16

@@ -15,7 +15,8 @@ from taktd.engines.arrays import Array
 from taktd.engines.families.blocks import layers
 from taktd.engines.families.blocks.inputs import step_input
 from taktd.engines.families.checkpoint.weights import Weights
-from taktd.engines.graph.builder import CACHED, Graph, Operand, Value, ints
+from taktd.engines.graph.builder import Graph, Operand, Value, ints
+from taktd.engines.graph.marks import CACHED
 from taktd.engines.kinds.policy.spec import PolicySpec
 
 Periods = tuple[float, float]

@@ -13,17 +13,8 @@ import onnx_ir as ir
 
 from taktd.engines.arrays import Array, Floats
 from taktd.engines.families.checkpoint.weights import Weights
-from taktd.engines.graph.builder import (
-    HALVABLE,
-    ORT_DOMAIN,
-    QUANTIZABLE,
-    REORDERS_CHANNELS,
-    SQUARE_ATTENTION,
-    Graph,
-    Operand,
-    Value,
-    ints,
-)
+from taktd.engines.graph.builder import ORT_DOMAIN, Graph, Operand, Value, ints
+from taktd.engines.graph.marks import HALVABLE, QUANTIZABLE, REORDERS_CHANNELS, SQUARE_ATTENTION
 
 
 def affine(graph: Graph, x: Value, weight: Floats, bias: Operand = None, *, quantizable: bool = True) -> Value:

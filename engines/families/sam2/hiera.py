@@ -86,9 +86,9 @@ def _bicubic(length: int, resized: int) -> Array:
     return matrix
 
 
-def _is_quantizable(block: _HieraBlock, backbone: HieraConfig, portable: bool) -> bool:
-    """On a CPU, the narrowest blocks would gain a twentieth of the time and add half as much drift again."""
-    return portable or block.width > backbone.embed_dim_per_stage[0]
+def _is_quantizable(block: _HieraBlock, portable: bool) -> bool:
+    """On a CPU, the first block would add up to a third to the drift, and gain a tenth of the time."""
+    return portable or block.number > 0
 
 
 def _attention_graph(tensors: Weights, block: _HieraBlock, backbone: HieraConfig, portable: bool) -> Graph:
@@ -102,7 +102,7 @@ def _attention_graph(tensors: Weights, block: _HieraBlock, backbone: HieraConfig
     if widens := block.width != width:
         weight = np.concatenate([weight, tensors.take("proj.weight", width, block.width)])
         bias = np.concatenate([bias, tensors.take("proj.bias", width)])
-    quantizable = _is_quantizable(block, backbone, portable)
+    quantizable = _is_quantizable(block, portable)
     x = layers.affine(graph, x, weight, bias, quantizable=quantizable)
     query, key, value, *shortcut = graph.split(x, [width] * (3 + widens))
     residual = shortcut[0] if widens else residual
@@ -113,7 +113,10 @@ def _attention_graph(tensors: Weights, block: _HieraBlock, backbone: HieraConfig
     query_window, count = window // 2 if block.pools else window, -(-side // window)
     query = _windows(graph, query, block.out_side, query_window, width)
     key, value = (_windows(graph, item, side, window, width) for item in (key, value))
-    x = layers.full_attention(graph, query, key, value, block.heads, width // block.heads, batch=count * count)
+    if count == 1 and query_window == window:
+        x = layers.self_attention(graph, (query, key, value), window**2, block.heads, width // block.heads)
+    else:
+        x = layers.full_attention(graph, query, key, value, block.heads, width // block.heads, batch=count * count)
     if count > 1:
         x = graph.op("Transpose", graph.reshape(x, count, count, query_window, -1), perm=[0, 2, 1, 3])
     if (padded := count * query_window) > block.out_side:
@@ -149,7 +152,7 @@ def _mlp_graph(tensors: Weights, block: _HieraBlock, backbone: HieraConfig, port
     shape, hidden = [1, block.out_side**2, width], int(width * backbone.mlp_ratio)
     residual = graph.input(f"y{block.number}", shape)
     x = layers.layer_norm(graph, residual, tensors / "layer_norm2", width, backbone.layer_norm_eps)
-    options = {"bias": True, "quantizable": _is_quantizable(block, backbone, portable)}
+    options = {"bias": True, "quantizable": _is_quantizable(block, portable)}
     x = graph.op("Gelu", layers.linear(graph, x, tensors / "mlp.proj_in", (hidden, width), **options))
     x = layers.linear(graph, x, tensors / "mlp.proj_out", (width, hidden), **options)
     graph.output(f"x{block.number + 1}", graph.op("Add", residual, x), shape)

@@ -12,7 +12,8 @@ from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.families.recipe import StageRecipe
 from taktd.engines.families.sam2.config import MEMORY_WIDTH, VideoConfig
 from taktd.engines.graph import blockwise
-from taktd.engines.graph.builder import LONG_ATTENTION, Graph, Value
+from taktd.engines.graph.builder import Graph, Value
+from taktd.engines.graph.marks import LONG_ATTENTION
 from taktd.engines.kinds.segmentation.spec import Tracking
 
 _EPS, _CONVOLUTION_EPS = 1e-5, 1e-6

@@ -12,7 +12,8 @@ from taktd.engines.backends.cpu import CpuBackend
 from taktd.engines.errors import CheckpointError, InputError, PromptError, UnknownTrackError
 from taktd.engines.families.checkpoint.config import Hints
 from taktd.engines.graph.blockwise import attend_to_each_block, join_blocks
-from taktd.engines.graph.builder import LONG_ATTENTION, Graph
+from taktd.engines.graph.builder import Graph
+from taktd.engines.graph.marks import LONG_ATTENTION
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.kinds.segmentation.prompts import ObjectPrompt, runs_of
 from taktd.engines.kinds.segmentation.tracks import EXPIRES_AFTER_S, MAX_TRACK_BYTES, Track, TrackCache
