@@ -1,5 +1,6 @@
 """The interface of an executor, and the one for graphs whose tensors are on the host."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -164,6 +165,11 @@ class HostExecutor(Executor):
     def run_stage(self, stage: Stage, inputs: Mapping[str, Any]) -> Tensors:
         return self._graphs[stage.name].run(inputs)
 
+    def remember(self, stage_name: str) -> None:
+        """Keep all results of that stage, if there is one, and never compute them again for the same inputs."""
+        if graph := self._graphs.get(stage_name):
+            self._graphs[stage_name] = _Remembering(graph)
+
     def _run_role(self, role: Role, known: Tensors) -> Steps[None]:
         for loaded in self.stages_of(role):
             yield Step(loaded.stage.name)
@@ -184,6 +190,18 @@ class HostExecutor(Executor):
         for _ in range(self.view_slots(part, len(encoded)) - len(encoded)):
             encoded.append({name: np.zeros_like(tensor) for name, tensor in encoded[0].items()})
         return {name: np.concatenate([outputs[name] for outputs in encoded]) for name in encoded[0]}
+
+
+class _Remembering:
+    def __init__(self, graph: HostGraph) -> None:
+        self._graph, self.inputs, self.outputs = graph, graph.inputs, graph.outputs
+        self._results: dict[tuple[object, ...], Tensors] = {}
+
+    def run(self, tensors: Mapping[str, Array]) -> Tensors:
+        key = tuple((tensors[name].shape, hashlib.sha256(tensors[name].tobytes()).digest()) for name in self.inputs)
+        if key not in self._results:
+            self._results[key] = self._graph.run(tensors)
+        return {name: result.copy() for name, result in self._results[key].items()}
 
 
 def shapes_agree(first: Shape, second: Shape) -> bool:

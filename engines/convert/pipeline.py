@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from taktd.engines.backends.cpu import CpuBackend, EmulatingBackend
+from taktd.engines.backends.executor import HostExecutor
 from taktd.engines.bundle.manifest import (
     AnswerSource,
     ErrorLimits,
@@ -26,6 +27,7 @@ from taktd.engines.convert.stages import remove_other_graphs, take_fewer_steps, 
 from taktd.engines.convert.variants import make_variants, variant_as_given
 from taktd.engines.convert.verifier import VariantVerifier
 from taktd.engines.errors import CaseError, CheckpointError, listing
+from taktd.engines.families.recipe import VISION_STAGE
 from taktd.engines.kinds.base import Kind, Model
 from taktd.engines.kinds.cases import Case, Report
 from taktd.engines.kinds.registry import kind_for, open_bundle
@@ -172,6 +174,8 @@ class _Conversion:
         own: AnswerSource = "import" if self._source.recipe.is_imported else "float32_graph"
         with closing(backend_to_run(stages, self._folder, self._source.recipe.precision)) as backend:
             model = kind.load(stages, backend, progress, verifier.encoder)
+            if isinstance(model.executor, HostExecutor):
+                model.executor.remember(VISION_STAGE)  # The yardsticks show it the cases' frames again.
             if answered:
                 self._hold_to_answers(model, answered)
             cases = [completed_by(kind, model, case, own) for case in announced(given, "Answering", progress)]

@@ -19,6 +19,7 @@ from taktd.engines.convert.options import CPU_PRECISIONS, CUDA_PRECISIONS, Conve
 from taktd.engines.convert.stages import cuda_file, with_weight_sizes
 from taktd.engines.convert.verifier import VariantVerifier
 from taktd.engines.errors import CheckpointError
+from taktd.engines.families.recipe import VISION_STAGE
 from taktd.engines.kinds.cases import Report
 from taktd.engines.progress import announced, quiet
 from taktd.engines.quantize.calibration import calibrate
@@ -99,7 +100,12 @@ class MixedPrecision:
         self._verifier, self._float_stages, self._limits = verifier, float_stages, verifier.limits
         self._target: Target = target
         cases = announced(verifier.cases.calibration_cases, f"Calibrating for the {target.upper()}", verifier.progress)
-        statistics = calibrate(float_stages, verifier.folder, partial(verifier.run, cases=cases))
+        is_made_up = verifier.cases.calibration is not None and verifier.cases.calibration.data == "synthetic"
+        # Scales that are found at run time need each channel's usual size, and not its rare peaks.
+        is_brief = is_made_up and verifier.precision == "int8" and not options.static_scales
+        statistics = calibrate(
+            float_stages, verifier.folder, partial(verifier.run, cases=cases), [VISION_STAGE] * is_brief
+        )
         # The native kernels gain on every shape, so there is nothing to time.
         times_kernels = options.times_kernels and target == "cpu" and not isinstance(best_library(), KernelLibrary)
         lanes = self._lanes if times_kernels else None

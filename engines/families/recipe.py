@@ -13,6 +13,9 @@ from taktd.engines.families.checkpoint.weights import Weights
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.policy.spec import PolicySpec
 
+VISION_STAGE = "vision"
+"""The name of a policy's image encoder, which is most of its work and reads nothing but frames."""
+
 
 @dataclass(frozen=True)
 class StageRecipe:
@@ -70,9 +73,9 @@ def policy_recipe(
 def vision_stage(spec: PolicySpec, build: Callable[[int, bool], Graph]) -> StageRecipe:
     """`build` is given the number of images too. A GPU takes them as one batch, unless some may be left out."""
     if not all(camera.required for camera in spec.cameras):
-        return StageRecipe("vision", "camera", partial(build, 1))
+        return StageRecipe(VISION_STAGE, "camera", partial(build, 1))
     cameras = spec.most_views
-    return StageRecipe("vision", "camera", lambda gpu: build(cameras if gpu else 1, gpu), role_on_gpu="encode")
+    return StageRecipe(VISION_STAGE, "camera", lambda gpu: build(cameras if gpu else 1, gpu), role_on_gpu="encode")
 
 
 def latent_space_of(weights: Path) -> str:

@@ -1,4 +1,4 @@
-"""What a family marks on its nodes, for quantization, tiling and the native kernels to read. Saved graphs keep these."""
+"""What a family marks on its nodes, for quantization, tiling and the native kernels to read. Saved graphs keep it."""
 
 QUANTIZABLE = "taktd.quantizable"
 """Node metadata on each MatMul and Conv that quantization may replace."""

@@ -1,7 +1,7 @@
 """What flows through each graph while the float32 model runs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from taktd.engines.graph.marks import QUANTIZABLE
 from taktd.engines.quantize.half import values_at_risk
 
 _SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8
+# Further made-up pictures leave the drift on photographs as it is.
+_ENOUGH_TOKENS, _FEWEST_RUNS = 4096, 2
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,16 @@ def weight_shape(layer: ir.Node) -> tuple[int, int]:
 
 
 def calibrate(
-    stages: Sequence[Stage], folder: Path, run: Callable[[Sequence[LoadedStage[HostGraph]]], object]
+    stages: Sequence[Stage],
+    folder: Path,
+    run: Callable[[Sequence[LoadedStage[HostGraph]]], object],
+    may_repeat: Collection[str] = (),
 ) -> dict[str, StageStatistics]:
-    """Each stage's statistics, by its name. `run` puts the calibration cases through the sessions that it is given."""
-    probes = [LoadedStage(stage, _ProbedSession(folder / stage.file)) for stage in stages]
+    """Each stage's statistics, by its name. `run` puts the calibration cases through the sessions that it is given.
+
+    Once a stage of `may_repeat` has seen enough tokens, it no longer runs, and gives its earlier results again.
+    """
+    probes = [LoadedStage(stage, _ProbedSession(folder / stage.file, stage.name in may_repeat)) for stage in stages]
     run(probes)
     return {probe.stage.name: probe.graph.statistics() for probe in probes if probe.graph.runs}
 
@@ -97,7 +105,7 @@ def calibrate(
 class _ProbedSession:
     """A session that runs a graph with more outputs, and keeps those to itself."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_repeat: bool) -> None:
         graph = Graph.load(path)
         own_outputs = {value.name for value in graph.ir.outputs}
         self._products, self._convolutions = list(quantizable_products(graph)), list(quantizable(graph, "Conv"))
@@ -112,10 +120,17 @@ class _ProbedSession:
         self._totals: dict[str, Array] = {}
         self._tokens: dict[str, Floats] = {}
         self._rng = np.random.default_rng(0)
+        # A convolution's fixed scale needs every picture.
+        self._may_repeat = may_repeat and not self._convolutions
+        self._earlier: list[dict[str, Array]] = []
         self.runs = 0
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = self._session.run(tensors)
+        if self._has_seen_enough():
+            outputs = dict(self._earlier[self.runs % len(self._earlier)])
+        else:
+            outputs = self._session.run(tensors)
+            self._earlier += [dict(outputs)] * self._may_repeat
         self.runs += 1
         for name in sorted(outputs.keys() - self.outputs.keys()):  # In a fixed order, for the same random draws.
             figure, value = name.partition(":")[0], outputs.pop(name)
@@ -125,6 +140,12 @@ class _ProbedSession:
                 combine = np.add if figure in ("mean", "square", "size") else np.maximum
                 self._totals[name] = combine(self._totals.get(name, np.float32(0)), value)
         return outputs
+
+    def _has_seen_enough(self) -> bool:
+        tokens = (
+            sum(float(run[f"size:{name}"]) for run in self._earlier) / width for name, width in self._widths.items()
+        )
+        return len(self._earlier) >= _FEWEST_RUNS and max(tokens, default=0) >= _ENOUGH_TOKENS
 
     def _keep_tokens(self, name: str, figure: str, new: Floats) -> None:
         kept = np.concatenate([self._tokens.get(name, new[:0]), new])

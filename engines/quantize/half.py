@@ -7,7 +7,6 @@ tables, positions and the other tensors between stages are not. A sum is narrowe
 from collections.abc import Collection, Mapping
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from taktd.engines.graph.builder import Graph, Value, constant_array, is_constant, reroute
@@ -114,7 +113,10 @@ def _nodes_to_narrow(graph: Graph, too_large: Collection[str], half_tensors: Col
 
 
 def _fits(value: Value, too_large: Collection[str]) -> bool:
-    return bool(np.abs(constant_array(value)).max() <= MAX_PEAK) if is_constant(value) else value.name not in too_large
+    if not is_constant(value):
+        return value.name not in too_large
+    array = constant_array(value)
+    return bool(max(array.max(), -array.min()) <= MAX_PEAK)
 
 
 def _float_inputs(node: ir.Node) -> list[Value]:

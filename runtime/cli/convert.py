@@ -1,5 +1,6 @@
 """taktd convert, and taktd draft, which writes the manifest for a user's own file."""
 
+import gc
 import math
 import re
 import shlex
@@ -197,6 +198,8 @@ def convert(
         uses_training_data=training_data,
         static_scales=static_scales,
     )
+    # Graphs are millions of small objects, which the collector would walk again and again. Weights are freed by hand.
+    gc.set_threshold(200_000)
     with progress() as announce:
         written, report = pipeline.convert(source, bundle, options, announce)
 

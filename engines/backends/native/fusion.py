@@ -133,8 +133,8 @@ def fuse(path: Path, library: KernelLibrary) -> FusedGraph | None:
     packed, offset_bytes = aligned_bytes(sum(sizes)), 0
     for product, size in zip(layers, sizes, strict=True):
         layer = _with_later_steps(graph, _with_earlier_steps(graph, product))
-        weight = (graph.array(layer.weight[part]) for part in ("levels", "scale", "bias"))
-        if size and library.pack(layer.shape, *weight, packed=packed[offset_bytes:]):
+        levels, scale, bias = (graph.array(layer.weight[part]) for part in ("levels", "scale", "bias"))
+        if size and library.pack(layer.shape, levels, scale, bias, packed[offset_bytes:]):
             graph.replace(layer.last, _product_node(layer, offset_bytes))
             offset_bytes += size
     attention = [
@@ -197,8 +197,8 @@ def _with_split(graph: SavedGraph, layer: _Layer, split: onnx.NodeProto, widths:
     if len(widths) > MOST_OUTPUTS or sum(widths) != layer.shape.columns or min(widths) < 1:
         return layer
     if widths == widths[:1] * 2 and (activated := _activation_of(graph, split.output[0])):
-        gate, gated = activated[1].output[0], graph.reader(split.output[1], Op("Mul", "gate", "x"))
-        if gated and gated[1]["gate"] == gate:
+        gated = graph.reader(activated[1].output[0], Op("Mul", "x", "up"))
+        if gated and gated[1]["up"] == split.output[1] and graph.reader(split.output[1], Op("Mul", "gate", "x")):
             shape = WeightShape(layer.shape.inputs, widths[:1], is_gated=True)
             return replace(layer, shape=shape, activation=activated[0], last=gated[0])
     return replace(layer, shape=WeightShape(layer.shape.inputs, widths), last=split)

@@ -140,8 +140,9 @@ def _prune(graph: onnx.GraphProto) -> set[str]:
         else:
             needed.update(filter(None, node.input), *map(_prune, _bodies(node)))
     _delete(graph.node, unused)
-    for values in (graph.initializer, graph.value_info):
-        _delete(values, reversed([index for index, value in enumerate(values) if value.name not in needed]))
+    named: Any
+    for named in (graph.initializer, graph.value_info):
+        _delete(named, reversed([index for index, value in enumerate(named) if value.name not in needed]))
     return needed
 
 

@@ -110,6 +110,7 @@ def test_a_tiny_product_is_slower_in_integers():
 def test_slow_kernels_go_back_to_float_only_as_far_as_memory_allows(
     checkpoint, tmp_path, monkeypatch, int8_bundle, slower
 ):
+    monkeypatch.setattr("taktd.engines.convert.variants.best_library", lambda: None)
     monkeypatch.setattr(lowering, "is_slower_in_integers", lambda *_: slower)  # A CPU with other kernels than this one.
     bundle, _ = convert(str(checkpoint), tmp_path / "bundle", ConvertOptions("int8", only_for="cpu"))
     assert any("measured faster" in note for note in bundle.manifest.notes) == slower

@@ -17,7 +17,8 @@ enum { TOP_LEVEL = SUMS_IN_16_BITS ? 64 : SIGNED_TOP };
 /* One head's keys or values. */
 typedef struct {
     Floats *mean, *step, *limits;
-    PanelBlock *levels; /* Keys are [panel of keys][block of channels], and values [panel of channels][block of keys]. */
+    PanelBlock
+        *levels; /* Keys are [panel of keys][block of channels], and values [panel of channels][block of keys]. */
 } Operand;
 
 typedef Floats Span[SPAN_KEYS / LANES];
@@ -53,7 +54,8 @@ static Head head_at(const Work *work, size_t number) {
 }
 
 /* Finds each channel's mean and step, and gives one over the step. */
-static void measure(const float *x, size_t tokens, size_t stride, size_t width, const Operand *operand, Floats *factor) {
+static void measure(const float *x, size_t tokens, size_t stride, size_t width, const Operand *operand,
+                    Floats *factor) {
     size_t vectors = parts_of(width, LANES);
     Floats sum[vectors], peak[vectors];
     memset(sum, 0, sizeof sum), memset(peak, 0, sizeof peak);
@@ -82,14 +84,17 @@ static void pack_head(void *opaque, size_t number) {
     measure(a->key + first, a->keys, stride, a->width, &head.keys, factor);
     for (size_t key = 0; key < a->keys; key++) {
         for (size_t i = 0; i < vectors; i++)
-            row[i] = (load(a->key + first + key * stride + i * LANES, a->width - i * LANES) - head.keys.mean[i]) * factor[i];
+            row[i] =
+                (load(a->key + first + key * stride + i * LANES, a->width - i * LANES) - head.keys.mean[i]) * factor[i];
         for (size_t block = 0; block < blocks; block++) {
             round_block(row + block * VECTORS, 1, SIGNED_ZERO, rounded);
-            UNROLLED for (int step = 0; step < STEPS; step++) {
+            UNROLLED
+            for (int step = 0; step < STEPS; step++) {
                 uint32_t four;
                 memcpy(&four, rounded + 4 * step, sizeof four);
                 four ^= 0x80808080;
-                memcpy((char *)head.keys.levels[key / COLUMNS * blocks + block][step] + 4 * (key % COLUMNS), &four, sizeof four);
+                memcpy((char *)head.keys.levels[key / COLUMNS * blocks + block][step] + 4 * (key % COLUMNS), &four,
+                       sizeof four);
             }
         }
     }
@@ -115,14 +120,18 @@ static void pack_head(void *opaque, size_t number) {
 }
 
 /* Turns a span's scores into weights, and gives each row's highest score and the sum of its weights. */
-INLINE void weigh(Results scores[][ROWS], size_t rows, size_t keys, const float *steps, Span *weights, float *highest, float *total) {
+INLINE void weigh(Results scores[][ROWS], size_t rows, size_t keys, const float *steps, Span *weights, float *highest,
+                  float *total) {
     size_t panels = rounded_up(keys, BLOCK) / COLUMNS;
     for (size_t place = 0; place < rows; place++) {
         Results top = {all(-INFINITY), all(-INFINITY)};
-        UNROLLED for (size_t i = 0; i < panels; i++) {
-            UNROLLED for (size_t half = 0; half < 2; half++) {
+        UNROLLED
+        for (size_t i = 0; i < panels; i++) {
+            UNROLLED
+            for (size_t half = 0; half < 2; half++) {
                 size_t first = i * COLUMNS + half * LANES;
-                if (keys < SPAN_KEYS) scores[i][place][half] = only_first(scores[i][place][half], keys - smaller(keys, first));
+                if (keys < SPAN_KEYS)
+                    scores[i][place][half] = only_first(scores[i][place][half], keys - smaller(keys, first));
                 top[half] = at_least(top[half], scores[i][place][half]);
             }
         }
@@ -132,7 +141,8 @@ INLINE void weigh(Results scores[][ROWS], size_t rows, size_t keys, const float 
         Results sum = {0};
         float top = highest[place], step = steps[place];
         for (size_t i = 0; i < panels; i++) {
-            UNROLLED for (size_t half = 0; half < 2; half++)
+            UNROLLED
+            for (size_t half = 0; half < 2; half++)
                 sum[half] += weights[place][2 * i + half] = weight_of((scores[i][place][half] - top) * step);
         }
         total[place] = sum_of(sum[0] + sum[1]), highest[place] = top * step;
@@ -153,8 +163,10 @@ static void attend_group(const Work *work, const Head *head, const float *query,
     for (size_t place = 0; place < rows; place++) {
         Floats peak = {0};
         for (size_t i = 0; i < vectors; i++)
-            peak = wider(peak, row[i] = load(query + place * stride + i * LANES, a->width - i * LANES) * head->keys.step[i]);
-        steps[place] = round_signed_row(row, blocks, peak_of(peak), head->keys.limits, queries, place) * LOG2_E / sqrtf(a->width);
+            peak = wider(peak,
+                         row[i] = load(query + place * stride + i * LANES, a->width - i * LANES) * head->keys.step[i]);
+        steps[place] =
+            round_signed_row(row, blocks, peak_of(peak), head->keys.limits, queries, place) * LOG2_E / sqrtf(a->width);
     }
 
     Softmax softmax = new_softmax();
@@ -168,14 +180,16 @@ static void attend_group(const Work *work, const Head *head, const float *query,
         if (keys == SPAN_KEYS) weigh(scores, rows, SPAN_KEYS, steps, spans, highest, total);
         else weigh(scores, rows, keys, steps, spans, highest, total);
         for (size_t place = 0; place < rows; place++)
-            weight_steps[place] = round_unsigned_row(spans[place], span_blocks, head->values.limits + first / BLOCK, weights, place);
+            weight_steps[place] =
+                round_unsigned_row(spans[place], span_blocks, head->values.limits + first / BLOCK, weights, place);
         add_span(&softmax, load(highest, LANES), load(total, LANES));
         for (size_t i = 0; i < vectors; i += 2) {
             const PanelBlock *levels = head->values.levels + i / 2 * work->key_blocks + first / BLOCK;
             multiply_tile(rows, weights, levels, span_blocks, no_starts, levels, sums);
             for (size_t place = 0; place < rows; place++) {
                 float kept = softmax.kept[place], share = softmax.share[place] * weight_steps[place];
-                UNROLLED for (int half = 0; half < 2; half++)
+                UNROLLED
+                for (int half = 0; half < 2; half++)
                     mixed[place][i + half] = mixed[place][i + half] * kept + sums[place][half] * share;
             }
         }
@@ -192,7 +206,8 @@ static void attend_group(const Work *work, const Head *head, const float *query,
 static void attend_queries(void *opaque, size_t task) {
     const Work *work = opaque;
     const Attention *a = work->attention;
-    size_t tasks_in_head = parts_of(a->queries, QUERIES_IN_TASK), number = task / tasks_in_head, stride = a->heads * a->width;
+    size_t tasks_in_head = parts_of(a->queries, QUERIES_IN_TASK), number = task / tasks_in_head,
+           stride = a->heads * a->width;
     size_t first = task % tasks_in_head * QUERIES_IN_TASK, end = smaller(first + QUERIES_IN_TASK, a->queries);
     const Head head = head_at(work, number / (a->heads / a->key_heads));
     for (; first < end; first += ROWS) {

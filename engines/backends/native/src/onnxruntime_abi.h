@@ -53,7 +53,7 @@ struct Operator {
 };
 
 /* Each has the name that ONNX Runtime documents, and calls through `ort_table`. */
-#define ORT_FUNCTION(place, result, ...) ((result(*)(__VA_ARGS__))ort_table[place])
+#define ORT_FUNCTION(place, result, ...) ((result (*)(__VA_ARGS__))ort_table[place])
 #define CreateStatus ORT_FUNCTION(0, Status *, int, const char *)
 #define CreateCustomOpDomain ORT_FUNCTION(26, Status *, const char *, Domain **)
 #define CustomOpDomain_Add ORT_FUNCTION(27, Status *, Domain *, const Operator *)
@@ -69,5 +69,7 @@ struct Operator {
 #define KernelContext_GetInput ORT_FUNCTION(90, Status *, const Call *, size_t, const Value **)
 #define KernelContext_GetOutput ORT_FUNCTION(91, Status *, Call *, size_t, const int64_t *, size_t, const Value **)
 #define ReleaseTensorTypeAndShapeInfo ORT_FUNCTION(99, void, ShapeInfo *)
-#define KernelInfoGetAttributeArray_int64 ORT_FUNCTION(163, Status *, const NodeInfo *, const char *, int64_t *, size_t *)
-#define KernelContext_ParallelFor ORT_FUNCTION(274, Status *, const Call *, void (*)(void *, size_t), size_t, size_t, void *)
+#define KernelInfoGetAttributeArray_int64                                                                              \
+    ORT_FUNCTION(163, Status *, const NodeInfo *, const char *, int64_t *, size_t *)
+#define KernelContext_ParallelFor                                                                                      \
+    ORT_FUNCTION(274, Status *, const Call *, void (*)(void *, size_t), size_t, size_t, void *)

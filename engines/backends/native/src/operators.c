@@ -6,9 +6,9 @@
 #include "kernels.h"
 #include "onnxruntime_abi.h"
 
-#define TRY(call) \
+#define TRY(call)                                                                                                      \
     for (Status *failure = (call); failure;) return failure
-#define REQUIRE(condition, message) \
+#define REQUIRE(condition, message)                                                                                    \
     if (!(condition)) return CreateStatus(ORT_BAD_ARGUMENT, message)
 
 enum { MOST_AXES = 16 };
@@ -102,7 +102,8 @@ static Status *create_product(const Operator *, const Function *, const NodeInfo
     TRY(KernelInfoGetAttribute_float(info, "epsilon", &node.epsilon));
     REQUIRE(taktd_packed_bytes(&node.shape) && node.offset_bytes >= 0, "the weight's shape is out of range");
     REQUIRE(!node.rotates || node.shape.inputs % 16 == 0, "a rotation needs a multiple of 16 inputs");
-    REQUIRE((uint64_t)node.norm <= RMS_NORM && (uint64_t)node.activation < ACTIVATION_COUNT, "unknown norm or activation");
+    REQUIRE((uint64_t)node.norm <= RMS_NORM && (uint64_t)node.activation < ACTIVATION_COUNT,
+            "unknown norm or activation");
     return keep(&node, sizeof node, kept);
 }
 
@@ -137,24 +138,36 @@ static Status *compute_product(void *kept, Call *call) {
     size_t inputs = node->shape.inputs, outputs;
     TRY(read_inputs(call, in, PRODUCT_INPUTS));
     TRY(KernelContext_GetOutputCount(call, &outputs));
-    REQUIRE(outputs == (size_t)node->shape.outputs && (outputs == 1 || !in[RESIDUAL].is_given), "wrong number of outputs");
+    REQUIRE(outputs == (size_t)node->shape.outputs && (outputs == 1 || !in[RESIDUAL].is_given),
+            "wrong number of outputs");
     REQUIRE(in[X].axes && length_of(in + X, 0) == inputs, "the input's width is not the weight's");
-    REQUIRE(node->offset_bytes + taktd_packed_bytes(&node->shape) <= in[WEIGHTS].size, "the packed weights are too short");
+    REQUIRE(node->offset_bytes + taktd_packed_bytes(&node->shape) <= in[WEIGHTS].size,
+            "the packed weights are too short");
     REQUIRE(((uintptr_t)in[WEIGHTS].data + node->offset_bytes) % 64 == 0, "the packed weights are not aligned");
     REQUIRE(in[GAIN].is_given == (node->norm != NO_NORM), "a norm and its gain go together");
     for (int i = GAIN; i <= SMOOTHING; i++)
         REQUIRE(!in[i].is_given || in[i].size == inputs, "a gain, shift or smoothing needs one value for each input");
 
     Product product = {
-        .rows = in[X].size / inputs, .x = in[X].data, .norm = node->norm, .epsilon = node->epsilon,
-        .gain = in[GAIN].data, .shift = in[SHIFT].data, .smoothing = in[SMOOTHING].data, .rotates = node->rotates,
-        .shape = node->shape, .packed = (char *)in[WEIGHTS].data + node->offset_bytes, .activation = node->activation,
+        .rows = in[X].size / inputs,
+        .x = in[X].data,
+        .norm = node->norm,
+        .epsilon = node->epsilon,
+        .gain = in[GAIN].data,
+        .shift = in[SHIFT].data,
+        .smoothing = in[SMOOTHING].data,
+        .rotates = node->rotates,
+        .shape = node->shape,
+        .packed = (char *)in[WEIGHTS].data + node->offset_bytes,
+        .activation = node->activation,
     };
     Tensor y = in[X];
     y.shape[y.axes - 1] = node->shape.widths[0];
-    bool broadcasts = in[RESIDUAL].is_given && (in[RESIDUAL].axes != y.axes || memcmp(in[RESIDUAL].shape, y.shape, sizeof y.shape));
+    bool broadcasts =
+        in[RESIDUAL].is_given && (in[RESIDUAL].axes != y.axes || memcmp(in[RESIDUAL].shape, y.shape, sizeof y.shape));
     if (broadcasts) {
-        if (!(y.data = product.outputs[0] = malloc(1 + product.rows * node->shape.widths[0] * sizeof(float)))) return no_memory();
+        if (!(y.data = product.outputs[0] = malloc(1 + product.rows * node->shape.widths[0] * sizeof(float))))
+            return no_memory();
     } else {
         product.residual = in[RESIDUAL].data;
         for (size_t i = 0; i < outputs; i++) {
@@ -187,13 +200,22 @@ static Status *compute_attention(void *kept, Call *call) {
     TRY(read_inputs(call, in, ATTENTION_INPUTS));
     REQUIRE(in[QUERY].axes == 3 && in[KEY].axes == 3 && in[VALUE].axes == 3, "attention needs (batch, tokens, width)");
     Attention a = {
-        .batch = in[QUERY].shape[0], .queries = in[QUERY].shape[1], .keys = in[KEY].shape[1], .heads = node->heads,
-        .key_heads = node->key_heads, .width = in[QUERY].shape[2] / node->heads,
-        .query = in[QUERY].data, .key = in[KEY].data, .value = in[VALUE].data, .mask = in[MASK].data,
+        .batch = in[QUERY].shape[0],
+        .queries = in[QUERY].shape[1],
+        .keys = in[KEY].shape[1],
+        .heads = node->heads,
+        .key_heads = node->key_heads,
+        .width = in[QUERY].shape[2] / node->heads,
+        .query = in[QUERY].data,
+        .key = in[KEY].data,
+        .value = in[VALUE].data,
+        .mask = in[MASK].data,
     };
     REQUIRE(a.width && a.width * a.heads == length_of(in + QUERY, 0), "the heads must divide the queries' width");
-    REQUIRE(!node->in_integers || (a.width <= WIDEST_INTEGER_HEAD && !in[MASK].is_given), "integer attention takes no mask, nor a head wider than 1024");
-    REQUIRE(a.keys && length_of(in + KEY, 2) == a.batch && length_of(in + KEY, 0) == a.key_heads * a.width, "the keys do not fit the queries");
+    REQUIRE(!node->in_integers || (a.width <= WIDEST_INTEGER_HEAD && !in[MASK].is_given),
+            "integer attention takes no mask, nor a head wider than 1024");
+    REQUIRE(a.keys && length_of(in + KEY, 2) == a.batch && length_of(in + KEY, 0) == a.key_heads * a.width,
+            "the keys do not fit the queries");
     REQUIRE(!memcmp(in[KEY].shape, in[VALUE].shape, sizeof in[KEY].shape), "the values do not fit the keys");
     if (in[MASK].is_given) {
         const size_t lengths[] = {a.queries, a.heads, a.batch};
@@ -209,14 +231,17 @@ static Status *compute_attention(void *kept, Call *call) {
     if (!result.size) return NULL;
     a.result = result.data;
     SessionThreads session = {{run_tasks}, call, NULL};
-    return (node->in_integers ? attend_in_integers : attend_in_floats)(&a, &session.threads) ? session.status : no_memory();
+    return (node->in_integers ? attend_in_integers : attend_in_floats)(&a, &session.threads) ? session.status
+                                                                                             : no_memory();
 }
 
 static bool is_product(const Operator *op) { return op->compute == compute_product; }
 static const char *name(const Operator *op) { return is_product(op) ? "NativeProduct" : "NativeAttention"; }
 static const char *provider(const Operator *) { return NULL; }
 static size_t input_count(const Operator *op) { return is_product(op) ? (size_t)PRODUCT_INPUTS : ATTENTION_INPUTS; }
-static int input_type(const Operator *op, size_t index) { return is_product(op) && index == WEIGHTS ? ORT_UINT8 : ORT_FLOAT; }
+static int input_type(const Operator *op, size_t index) {
+    return is_product(op) && index == WEIGHTS ? ORT_UINT8 : ORT_FLOAT;
+}
 static int input_presence(const Operator *op, size_t index) {
     return index < (is_product(op) ? (size_t)GAIN : MASK) ? ORT_REQUIRED : ORT_OPTIONAL;
 }
@@ -226,8 +251,11 @@ static int output_type(const Operator *, size_t) { return ORT_FLOAT; }
 static int output_presence(const Operator *op, size_t) { return is_product(op) ? ORT_VARIADIC : ORT_REQUIRED; }
 static int one(const Operator *) { return 1; }
 
-#define OPERATOR(kind) {ORT_VERSION, NULL, name, provider, input_type, input_count, output_type, output_count, NULL, free, \
-    input_presence, output_presence, input_memory, one, one, one, one, create_##kind, compute_##kind, NULL, one, one}
+#define OPERATOR(kind)                                                                                                 \
+    {ORT_VERSION,  NULL, name, provider,       input_type,      input_count,  output_type,                             \
+     output_count, NULL, free, input_presence, output_presence, input_memory, one,                                     \
+     one,          one,  one,  create_##kind,  compute_##kind,  NULL,         one,                                     \
+     one}
 static const Operator OPERATORS[] = {OPERATOR(product), OPERATOR(attention)};
 
 /* One domain serves every session, and lives as long as the process. */
@@ -235,7 +263,8 @@ static Status *shared_domain(Domain **shared) {
     static Domain *domain;
     if (!domain) {
         TRY(CreateCustomOpDomain("taktd", shared));
-        for (size_t i = 0; i < sizeof OPERATORS / sizeof *OPERATORS; i++) TRY(CustomOpDomain_Add(*shared, OPERATORS + i));
+        for (size_t i = 0; i < sizeof OPERATORS / sizeof *OPERATORS; i++)
+            TRY(CustomOpDomain_Add(*shared, OPERATORS + i));
         domain = *shared;
     }
     *shared = domain;

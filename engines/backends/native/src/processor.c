@@ -2,7 +2,8 @@
 #include "kernels.h"
 
 #ifdef __AVX512VNNI__
-#define HAS_THE_REST __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")
+#define HAS_THE_REST                                                                                                   \
+    __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")
 #elif defined __AVXVNNI__
 #define HAS_THE_REST __builtin_cpu_supports("avxvnni")
 #else

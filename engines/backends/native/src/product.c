@@ -53,7 +53,8 @@ size_t taktd_packed_bytes(const WeightShape *shape) {
 static void pack_half(const int8_t *levels, size_t inputs, size_t stride, size_t count, Panel *panel, int half) {
     for (size_t input = 0; input < inputs; input += 4) {
         Ints four[4] = {0};
-        for (size_t i = 0; i < smaller(4, inputs - input); i++) four[i] = load_bytes(levels + (input + i) * stride, count);
+        for (size_t i = 0; i < smaller(4, inputs - input); i++)
+            four[i] = load_bytes(levels + (input + i) * stride, count);
         panel->levels[input / BLOCK][input % BLOCK / 4][half] = interleaved(four[0], four[1], four[2], four[3]);
     }
 }
@@ -85,13 +86,16 @@ bool taktd_pack(const WeightShape *shape, const int8_t *levels, const float *sca
 /* conditioning.py's rotation of 16 channels: as four by four, a reflection of each row and then of each column. */
 INLINE void rotate(Floats x[16 / LANES]) {
     Floats total = {0};
-    UNROLLED for (int i = 0; i < 16 / LANES; i++) {
+    UNROLLED
+    for (int i = 0; i < 16 / LANES; i++) {
         Floats pairs = x[i] + swapped(x[i], 1);
         x[i] = 0.5f * (pairs + swapped(pairs, 2)) - x[i];
         total = i ? total + x[i] : x[i];
     }
-    UNROLLED for (int distance = 4; distance < LANES; distance *= 2) total += swapped(total, distance);
-    UNROLLED for (int i = 0; i < 16 / LANES; i++) x[i] = 0.5f * total - x[i];
+    UNROLLED
+    for (int distance = 4; distance < LANES; distance *= 2) total += swapped(total, distance);
+    UNROLLED
+    for (int i = 0; i < 16 / LANES; i++) x[i] = 0.5f * total - x[i];
 }
 
 /* The sum of x − centre, or of its squares. */
@@ -99,7 +103,8 @@ INLINE float total_around(const float *x, size_t count, float centre, bool of_sq
     Floats sums[4] = {0};
     size_t i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES) {
-        UNROLLED for (int j = 0; j < 4; j++) {
+        UNROLLED
+        for (int j = 0; j < 4; j++) {
             Floats away = load(x + i + j * LANES, LANES) - centre;
             sums[j] += of_squares ? away * away : away;
         }
@@ -116,7 +121,8 @@ INLINE float total_around(const float *x, size_t count, float centre, bool of_sq
 INLINE Floats condition(const Product *p, const float *x, size_t first, size_t count, float mean, float factor,
                         Floats *row, Floats peak) {
     Floats values[16 / LANES] = {0};
-    UNROLLED for (size_t i = 0; i < 16 / LANES; i++) {
+    UNROLLED
+    for (size_t i = 0; i < 16 / LANES; i++) {
         size_t at = first + i * LANES, left = count - i * LANES;
         if (i * LANES >= count) break;
         values[i] = load(x + at, left);
@@ -125,7 +131,8 @@ INLINE Floats condition(const Product *p, const float *x, size_t first, size_t c
         if (p->smoothing) values[i] *= load(p->smoothing + at, left);
     }
     if (p->rotates) rotate(values);
-    UNROLLED for (int i = 0; i < 16 / LANES; i++) peak = wider(peak, row[first / LANES + i] = values[i]);
+    UNROLLED
+    for (int i = 0; i < 16 / LANES; i++) peak = wider(peak, row[first / LANES + i] = values[i]);
     return peak;
 }
 
@@ -145,7 +152,8 @@ static void round_group(void *opaque, size_t group) {
         size_t first = 0;
         for (; first + 16 <= inputs; first += 16) peak = condition(&p, x, first, 16, mean, factor, row, peak);
         if (first < inputs) peak = condition(&p, x, first, inputs - first, mean, factor, row, peak);
-        work->steps[group * ROWS + place] = round_signed_row(row, blocks, peak_of(peak), (const Floats *)p.packed, levels, place);
+        work->steps[group * ROWS + place] =
+            round_signed_row(row, blocks, peak_of(peak), (const Floats *)p.packed, levels, place);
     }
 }
 
@@ -161,22 +169,26 @@ INLINE void activate(Floats *x, size_t count, size_t stride, enum Activation act
         if (activation == ERF_GELU) rest = ((c[4] * square + c[3]) * square + c[2]) * square;
         power[i] = (-LOG2_E * near) * ((rest + c[1]) * square + c[0]);
     }
-    for (size_t i = 0; i < count; i += stride) power[i] = two_to(at_most(at_least(power[i], all(LOWEST_POWER)), all(-LOWEST_POWER)));
+    for (size_t i = 0; i < count; i += stride)
+        power[i] = two_to(at_most(at_least(power[i], all(LOWEST_POWER)), all(-LOWEST_POWER)));
     for (size_t i = 0; i < count; i += stride) x[i] /= 1 + power[i];
 }
 
 /* `place` is that of the tile's first result in its output, and `count` the results from there to the row's end. */
-INLINE void finish_tile(const Product *p, const Panel *panel, Results *y, const float *steps, size_t rows, float *output,
-                        size_t place, size_t width, size_t count) {
+INLINE void finish_tile(const Product *p, const Panel *panel, Results *y, const float *steps, size_t rows,
+                        float *output, size_t place, size_t width, size_t count) {
     const bool is_gated = p->shape.is_gated;
     const float *residual = p->residual;
     for (size_t row = 0; row < rows; row++) {
-        UNROLLED for (int half = 0; half < 2; half++) y[row][half] = y[row][half] * panel->scale[half] * steps[row] + panel->bias[half];
+        UNROLLED
+        for (int half = 0; half < 2; half++)
+            y[row][half] = y[row][half] * panel->scale[half] * steps[row] + panel->bias[half];
     }
     if (p->activation) activate((Floats *)y, 2 * rows, 1 + is_gated, p->activation);
     for (size_t row = 0; row < rows; row++, place += width) {
         if (is_gated) y[row][0] *= y[row][1];
-        UNROLLED for (size_t half = 0; half < 2; half++) {
+        UNROLLED
+        for (size_t half = 0; half < 2; half++) {
             if (half && (is_gated || count <= LANES)) break;
             Floats result = y[row][half];
             if (residual) result += load(residual + place + half * LANES, count - half * LANES);
@@ -189,18 +201,21 @@ static void multiply_panels(void *opaque, size_t task) {
     const Work *work = opaque;
     const Product *p = work->product;
     const Layout layout = work->layout;
-    size_t first_group = task / work->tasks_across * work->groups_in_task, first_panel = task % work->tasks_across * PANELS_IN_TASK;
+    size_t first_group = task / work->tasks_across * work->groups_in_task,
+           first_panel = task % work->tasks_across * PANELS_IN_TASK;
     size_t groups = smaller(work->groups_in_task, work->groups - first_group);
     Pair starts[starts_for(layout.blocks)];
     Results sums[ROWS];
     for (size_t number = first_panel; number < smaller(first_panel + PANELS_IN_TASK, layout.panels); number++) {
         const Panel *panel = (const Panel *)(p->packed + layout.limits_bytes + number * layout.panel_bytes);
         size_t output = 0, column = number * layout.results_in_panel;
-        while (column >= (size_t)p->shape.widths[output]) column -= rounded_up(p->shape.widths[output++], layout.results_in_panel);
+        while (column >= (size_t)p->shape.widths[output])
+            column -= rounded_up(p->shape.widths[output++], layout.results_in_panel);
         size_t width = p->shape.widths[output];
         find_starts(panel->levels, layout.blocks, starts);
         for (size_t i = 0; i < groups; i++) {
-            size_t group = first_group + i, rows = smaller(ROWS, p->rows - group * ROWS), place = group * ROWS * width + column;
+            size_t group = first_group + i, rows = smaller(ROWS, p->rows - group * ROWS),
+                   place = group * ROWS * width + column;
             for (size_t row = 0; row < rows; row++) {
                 for (size_t at = place + row * width; at < place + row * width + layout.results_in_panel; at += 16) {
                     __builtin_prefetch(p->outputs[output] + at, 1);
@@ -209,9 +224,11 @@ static void multiply_panels(void *opaque, size_t task) {
             }
             /* With few rows, each weight comes from memory just once, and would keep the sums waiting. */
             const char *coming = (const char *)panel + (i < 4 ? (4 + i) * layout.panel_bytes / 4 : 0);
-            multiply_tile(rows, work->levels + group * layout.blocks, panel->levels, layout.blocks, starts, coming, sums);
+            multiply_tile(rows, work->levels + group * layout.blocks, panel->levels, layout.blocks, starts, coming,
+                          sums);
             const float *steps = work->steps + group * ROWS;
-            if (width - column >= COLUMNS) finish_tile(p, panel, sums, steps, rows, p->outputs[output], place, width, COLUMNS);
+            if (width - column >= COLUMNS)
+                finish_tile(p, panel, sums, steps, rows, p->outputs[output], place, width, COLUMNS);
             else finish_tile(p, panel, sums, steps, rows, p->outputs[output], place, width, width - column);
         }
     }

@@ -28,7 +28,8 @@ INLINE Floats only_first(Floats scores, size_t count) {
 }
 
 INLINE float maximum_of(Floats x) {
-    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) x = at_least(x, swapped(x, distance));
+    UNROLLED
+    for (int distance = LANES / 2; distance; distance /= 2) x = at_least(x, swapped(x, distance));
     return x[0];
 }
 

@@ -65,9 +65,11 @@ INLINE void find_starts(const PanelBlock *panel, size_t blocks, Pair *starts) {
     const Ints zero_level = (Ints)WIDE(set1_epi8)((char)SIGNED_ZERO);
     Pair total = {0};
     for (size_t block = 0; block < blocks; block++) {
-        UNROLLED for (int half = 0; half < 2; half++) {
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
             Ints sums = {0};
-            UNROLLED for (int step = 0; step < STEPS; step++) sums = add_products(sums, zero_level, panel[block][step][half]);
+            UNROLLED
+            for (int step = 0; step < STEPS; step++) sums = add_products(sums, zero_level, panel[block][step][half]);
             if (SUMS_IN_16_BITS) starts[block][half] = (Ints)WIDE(sub_epi16)((Bits){0}, (Bits)sums);
             else total[half] -= sums;
         }
@@ -85,7 +87,8 @@ INLINE bool find_limits(const PanelBlock *panel, size_t blocks, Floats *limits) 
         for (int half = 0; half < 2; half++) {
             Words first_squares = {0}, second_squares = {0};
             for (int step = 0; step < STEPS; step++) {
-                __m256i weights = (Bits)panel[block][step][half], pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), weights);
+                __m256i weights = (Bits)panel[block][step][half],
+                        pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), weights);
                 widest_pair = _mm256_max_epi16(widest_pair, _mm256_abs_epi16(pairs));
                 __m256i even = _mm256_srai_epi16(_mm256_slli_epi16(weights, 8), 8), odd = _mm256_srai_epi16(weights, 8);
                 Words squares = (Words)_mm256_add_epi16(_mm256_mullo_epi16(even, even), _mm256_mullo_epi16(odd, odd));
@@ -108,35 +111,41 @@ INLINE bool find_limits(const PanelBlock *panel, size_t blocks, Floats *limits) 
 /* The square of the finest step at which a block's values × `factor` cannot overflow a sum, as the largest lane. */
 INLINE Floats safe_step_squared(const Floats *values, float factor, Floats limits) {
     Floats squares = {0};
-    UNROLLED for (int i = 0; i < VECTORS; i++) squares += (values[i] * factor) * (values[i] * factor);
+    UNROLLED
+    for (int i = 0; i < VECTORS; i++) squares += (values[i] * factor) * (values[i] * factor);
     squares += swapped(squares, 1);
     return (squares + swapped(squares, 4)) * limits;
 }
 
 INLINE void round_block(const Floats *values, float factor, float zero_level, uint8_t *to) {
     Bits levels[VECTORS];
-    UNROLLED for (int i = 0; i < VECTORS; i++) levels[i] = (Bits)nearest(values[i] * factor + zero_level);
+    UNROLLED
+    for (int i = 0; i < VECTORS; i++) levels[i] = (Bits)nearest(values[i] * factor + zero_level);
     /* Packing works within 128 bits, and the permutation restores the order. */
 #ifdef __AVX512F__
     __m512i halves = _mm512_packs_epi32(levels[0], levels[1]), bytes = _mm512_packus_epi16(halves, halves);
     __m512i order = _mm512_castsi256_si512(_mm256_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13));
     *(__m256i *)to = _mm512_castsi512_si256(_mm512_permutexvar_epi32(order, bytes));
 #else
-    __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]), _mm256_packs_epi32(levels[2], levels[3]));
+    __m256i bytes =
+        _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]), _mm256_packs_epi32(levels[2], levels[3]));
     *(__m256i *)to = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 #endif
 }
 
 /* Rounds a row whose largest size is `peak`, and returns its step. That is NaN unless the whole row is finite. */
-INLINE float round_signed_row(const Floats *row, size_t blocks, float peak, const Floats *limits, RowsBlock *group, size_t place) {
+INLINE float round_signed_row(const Floats *row, size_t blocks, float peak, const Floats *limits, RowsBlock *group,
+                              size_t place) {
     float factor = SIGNED_TOP / (peak > TINY ? peak : TINY);
     for (size_t block = 0; block < blocks; block++, row += VECTORS) {
         float step = 1;
 #if SUMS_IN_16_BITS
         Floats top = all(peak / 256); /* No step need be finer, and none may be zero. */
-        UNROLLED for (int i = 0; i < VECTORS; i++) top = wider(top, row[i]);
+        UNROLLED
+        for (int i = 0; i < VECTORS; i++) top = wider(top, row[i]);
         top = wider(top, all(TINY)) * (factor / SIGNED_TOP);
-        group[block].steps[place] = step = sqrtf(peak_of(wider(top * top, safe_step_squared(row, factor, limits[block]))));
+        group[block].steps[place] = step =
+            sqrtf(peak_of(wider(top * top, safe_step_squared(row, factor, limits[block]))));
 #endif
         round_block(row, factor / step, SIGNED_ZERO, group[block].levels[place]);
     }
@@ -145,10 +154,12 @@ INLINE float round_signed_row(const Floats *row, size_t blocks, float peak, cons
 }
 
 /* The same for values from 0 to 1. All blocks have one step, which is quicker to find. */
-INLINE float round_unsigned_row(const Floats *row, size_t blocks, const Floats *limits, RowsBlock *group, size_t place) {
+INLINE float round_unsigned_row(const Floats *row, size_t blocks, const Floats *limits, RowsBlock *group,
+                                size_t place) {
     Floats squared = all(1);
     for (size_t block = 0; block < blocks * SUMS_IN_16_BITS; block++)
-        squared = wider(squared, safe_step_squared(row + block * VECTORS, 1, limits[block] * (float)(UINT8_MAX * UINT8_MAX)));
+        squared =
+            wider(squared, safe_step_squared(row + block * VECTORS, 1, limits[block] * (float)(UINT8_MAX * UINT8_MAX)));
     float step = (SUMS_IN_16_BITS ? sqrtf(peak_of(squared)) : 1) / UINT8_MAX;
     for (size_t block = 0; block < blocks; block++) {
         round_block(row + block * VECTORS, 1 / step, 0, group[block].levels[place]);
@@ -162,16 +173,21 @@ INLINE float round_unsigned_row(const Floats *row, size_t blocks, const Floats *
 INLINE void multiply_rows(const int rows, const RowsBlock *group, const PanelBlock *panel, size_t blocks,
                           const Pair *starts, const char *coming, Results *restrict results) {
     Pair sums[ROWS];
-    UNROLLED for (int i = 0; i < 2 * rows; i++) {
+    UNROLLED
+    for (int i = 0; i < 2 * rows; i++) {
         if (SUMS_IN_16_BITS) results[i / 2][i % 2] = all(0);
         else sums[i / 2][i % 2] = starts[0][i % 2];
     }
     for (size_t block = 0; block < blocks; block++) {
-        UNROLLED for (int line = 0; line < LANES / 4; line++, coming += 64) __builtin_prefetch(coming, 0, 2);
-        UNROLLED for (int i = 0; i < 2 * rows * SUMS_IN_16_BITS; i++) sums[i / 2][i % 2] = starts[block][i % 2];
-        UNROLLED for (int step = 0; step < STEPS; step++) {
+        UNROLLED
+        for (int line = 0; line < LANES / 4; line++, coming += 64) __builtin_prefetch(coming, 0, 2);
+        UNROLLED
+        for (int i = 0; i < 2 * rows * SUMS_IN_16_BITS; i++) sums[i / 2][i % 2] = starts[block][i % 2];
+        UNROLLED
+        for (int step = 0; step < STEPS; step++) {
             Ints left = panel[block][step][0], right = panel[block][step][1];
-            UNROLLED for (int row = 0; row < rows; row++) {
+            UNROLLED
+            for (int row = 0; row < rows; row++) {
                 int32_t four;
                 memcpy(&four, group[block].levels[row] + 4 * step, sizeof four);
                 Ints levels = (Ints)WIDE(set1_epi32)(four);
@@ -180,19 +196,22 @@ INLINE void multiply_rows(const int rows, const RowsBlock *group, const PanelBlo
             }
         }
 #if SUMS_IN_16_BITS
-        UNROLLED for (int i = 0; i < 2 * rows; i++) {
+        UNROLLED
+        for (int i = 0; i < 2 * rows; i++) {
             Ints widened = (Ints)_mm256_madd_epi16((Bits)sums[i / 2][i % 2], _mm256_set1_epi16(1));
             results[i / 2][i % 2] += as_floats(widened) * group[block].steps[i / 2];
         }
         __asm__ volatile("" ::: "memory"); /* No register is left for the results. */
 #endif
     }
-    UNROLLED for (int i = 0; i < 2 * rows * !SUMS_IN_16_BITS; i++) results[i / 2][i % 2] = as_floats(sums[i / 2][i % 2]);
+    UNROLLED
+    for (int i = 0; i < 2 * rows * !SUMS_IN_16_BITS; i++) results[i / 2][i % 2] = as_floats(sums[i / 2][i % 2]);
 }
 
 /* The results of rows beyond `rows` mean nothing. A quarter of a panel's size is fetched from `coming` meanwhile. */
-static __attribute__((noinline)) void multiply_tile(size_t rows, const RowsBlock *group, const PanelBlock *panel, size_t blocks,
-                                                    const Pair *starts, const void *coming, Results results[ROWS]) {
+static __attribute__((noinline)) void multiply_tile(size_t rows, const RowsBlock *group, const PanelBlock *panel,
+                                                    size_t blocks, const Pair *starts, const void *coming,
+                                                    Results results[ROWS]) {
     if (rows > 2 * ROWS / 3) multiply_rows(ROWS, group, panel, blocks, starts, coming, results);
     else if (rows > ROWS / 3) multiply_rows(2 * ROWS / 3, group, panel, blocks, starts, coming, results);
     else multiply_rows(ROWS / 3, group, panel, blocks, starts, coming, results);

@@ -39,7 +39,8 @@ INLINE Floats wider(Floats peak, Floats x) { return (Floats)larger_ints((Ints)pe
 
 /* All bits are set in the first `count` lanes. */
 INLINE Ints first_lanes(size_t count) {
-    static const int32_t numbers[] __attribute__((aligned(64))) = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    static const int32_t numbers[]
+        __attribute__((aligned(64))) = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return *(const Ints *)numbers < (int32_t)smaller(count, LANES);
 }
 
@@ -76,12 +77,14 @@ INLINE Floats swapped(Floats x, int distance) {
 }
 
 INLINE float sum_of(Floats x) {
-    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) x += swapped(x, distance);
+    UNROLLED
+    for (int distance = LANES / 2; distance; distance /= 2) x += swapped(x, distance);
     return x[0];
 }
 
 INLINE Ints highest_of(Ints x) {
-    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) x = larger_ints(x, (Ints)swapped((Floats)x, distance));
+    UNROLLED
+    for (int distance = LANES / 2; distance; distance /= 2) x = larger_ints(x, (Ints)swapped((Floats)x, distance));
     return x;
 }
 
