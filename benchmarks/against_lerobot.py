@@ -5,6 +5,8 @@
 CHECKPOINT comes from `lerobot_oracle.py make`, `seeded_checkpoints.py full` or `seeded_openpi.py` in tools/references,
 and PYTHON is that tool's interpreter. The contenders take turns, one request each per round, so that a noisy machine
 slows them alike. Each round has the next case.
+
+--peers is for SmolVLA. It adds LeRobot under torch.compile, and OpenVINO, which PYTHON must have with NNCF and taktd.
 """
 
 import argparse
@@ -25,6 +27,8 @@ from typing import Any
 import numpy as np
 import zmq
 
+from taktd.engines.backends.registry import variant_for
+from taktd.engines.kinds.cases import Case
 from taktd.engines.kinds.policy.kind import policy_case
 from taktd.engines.kinds.registry import open_bundle
 from taktd.engines.verify.cases import case_files, read_arrays
@@ -33,12 +37,16 @@ from taktd.runtime.launch import launch_daemon
 from taktd.runtime.measuring.bench import summarize
 
 ORACLE = Path(__file__).resolve().parents[1] / "tools/references/lerobot_oracle.py"
+OPENVINO, PEAK_RATE = (Path(__file__).with_name(name) for name in ("openvino_peer.py", "peak_rate.c"))
 TAKTD = (sys.executable, "-m", "taktd.runtime")
 PRECISIONS = ("fp32", "int8")
-BACK_TO_BACK_ECHOES = 200
+# OpenMP's threads spin for up to this long after their work, which would slow the next contender.
+SPINNING_S = 0.2
 
 Timer = Callable[[], float]
 """Does one request, and returns its milliseconds."""
+Peer = Callable[[Path], tuple[float, dict[str, Any]]]
+"""Answers one case, and returns its milliseconds and what it found."""
 
 
 def policy_in(checkpoint: Path) -> tuple[Path, list[str]]:
@@ -49,31 +57,73 @@ def policy_in(checkpoint: Path) -> tuple[Path, list[str]]:
     return checkpoint / "policy", [f"--{flag}={value}" for flag, value in hints.items()]
 
 
-def convert(checkpoint: Path, bundle: Path, precision: str, tolerances: list[str]) -> int:
-    """Returns the peak of resident bytes. No calibration data is given, so calibration sees none of the cases."""
+def convert(
+    checkpoint: Path, bundle: Path, precision: str, tolerances: list[str], target: str = "cpu"
+) -> dict[str, float]:
+    """Returns what that took. No calibration data is given, so calibration sees none of the cases."""
     policy, flags = policy_in(checkpoint)
     flags += [f"--tolerance={each}" for each in tolerances if precision != "fp32"]
-    command = [*TAKTD, "convert", policy, bundle, *flags, f"--precision={precision}", "--for=cpu", "--no-timing"]
+    command = [
+        *TAKTD,
+        "convert",
+        policy,
+        bundle,
+        *flags,
+        f"--precision={precision}",
+        f"--for={target}",
+        "--no-timing",
+        "--no-compile",
+    ]
+    started_s = time.perf_counter()
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"could not convert {policy} to {precision}")
-    return 1024 * usage.ru_maxrss
+    return {"seconds": time.perf_counter() - started_s, "peak_bytes": 1024 * usage.ru_maxrss}
+
+
+def peer_commands(checkpoint: Path, portable: Path | None) -> dict[str, list[Any]]:
+    policy, flags = policy_in(checkpoint)
+    lerobot = [ORACLE.with_name("openpi_oracle.py") if (policy / "assets").is_dir() else ORACLE, "time", policy, *flags]
+    if portable is None:
+        return {"lerobot": lerobot}
+    openvino = {f"openvino-{mode}": [OPENVINO, portable, mode] for mode in ("fp32", "int8", "int8-dynamic")}
+    return {"lerobot": lerobot, "lerobot-compiled": [*lerobot, "--compile"], **openvino}
 
 
 @contextmanager
-def lerobot_timer(python: str, checkpoint: Path, threads: int) -> Iterator[Callable[[Path], float]]:
-    """LeRobot in its own process, timed there: it pays for no transport."""
-    policy, flags = policy_in(checkpoint)
-    oracle = ORACLE.with_name("openpi_oracle.py") if (policy / "assets").is_dir() else ORACLE
-    command = [python, str(oracle), "time", str(policy), *flags, f"--threads={threads}"]
+def running_peer(command: list[Any]) -> Iterator[Peer]:
+    """In its own process, and timed there: it pays for no transport."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def once(case: Path) -> float:
+        def once(case: Path) -> tuple[float, dict[str, Any]]:
             print(case, file=process.stdin, flush=True)
-            return float(process.stdout.readline())
+            elapsed_ms, _, found = process.stdout.readline().strip().partition(" ")
+            return float(elapsed_ms), json.loads(found or "{}")
 
         yield once
+
+
+def peak_rates() -> dict[str, float] | None:
+    """One core's GOP/s in each precision. None without a compiler, or without AVX2."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            subprocess.run(["cc", "-O2", PEAK_RATE, "-o", program := Path(scratch, "peak_rate")], check=True)
+            return json.loads(subprocess.check_output(program))
+        except (OSError, subprocess.CalledProcessError):
+            return None
+
+
+def floor_ms(bundle: Path, rates: dict[str, float], threads: int) -> float:
+    """The time of a request's matrix arithmetic alone, at the peak rates."""
+    kernels = variant_for(open_bundle(bundle), "cpu").kernels
+    return sum(kernel.operations / rates[kernel.precision] for kernel in kernels) / threads / 1e6
+
+
+def ratios(theirs_ms: list[float], ours_ms: list[float]) -> dict[str, Any]:
+    """Within a round, because a shared machine's speed drifts from one minute to the next."""
+    speedups = np.divide(theirs_ms, ours_ms).tolist()
+    return {"median": statistics.median(speedups), "quartiles": statistics.quantiles(speedups)[::2]}
 
 
 def serve_echo(address: Connection) -> None:
@@ -104,76 +154,83 @@ def echo_timer(frames: list[np.ndarray]) -> Iterator[Timer]:
             process.terminate()
 
 
-def accuracy(client: Client, bundle: Path, cases: Path) -> dict[str, Any]:
-    """Actions as they come through the daemon. It does not send latents, so the drift is `taktd verify`'s."""
-    sigma = np.array(client.describe()["models"][0]["outputs"][0]["statistics"]["std"])
-    answered = [policy_case(path.name, read_arrays(path)) for path in case_files(cases)]
-    errors = [
-        (client.predict(case.inputs, noise=case.arguments["noise"]).actions - case.answers["action"]) / sigma
-        for case in answered
-    ]
-    verified = json.loads(
-        subprocess.run([*TAKTD, "verify", bundle, "--cases", cases, "--json"], stdout=subprocess.PIPE).stdout
-    )
+def action_errors(actions: list[Any], cases: list[Case], sigma: np.ndarray) -> dict[str, Any]:
+    errors = [(np.array(found) - case.answers["action"]) / sigma for found, case in zip(actions, cases, strict=True)]
     return {
-        "cases": len(answered),
         "action_max_sigma": float(np.abs(errors).max()),
         "action_rms_sigma": float(np.sqrt(np.mean(np.square(errors)))),
-        "action_rms_sigma_by_case": [float(np.sqrt(np.mean(np.square(error)))) for error in errors],
-        "latent_drift": verified["latent_drift"],
-        "latent_drift_by_case": [case["latent_drift"] for case in verified["cases"]],
-        "yardsticks": verified["yardsticks"],
     }
 
 
-def run(checkpoint: Path, bundles: dict[str, Path], python: str, rounds: int, threads: int) -> dict[str, Any]:
-    paths, ready_s = case_files(checkpoint / "cases"), {}
-    case = policy_case(paths[0].name, read_arrays(paths[0]))
+def verified_drift(bundle: Path, flags: list[str], cases: Path) -> dict[str, Any]:
+    """The daemon does not send latents."""
+    command = [*TAKTD, "verify", bundle, *flags, "--backend=cpu", "--cases", cases, "--json"]
+    verified = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    return {key: verified[key] for key in ("latent_drift", "yardsticks")}
+
+
+def run(
+    checkpoint: Path, bundles: dict[str, Path], commands: dict[str, list[Any]], rounds: int, threads: int
+) -> dict[str, Any]:
+    """The errors are those of the timed requests, so there should be as many rounds as cases, or more."""
+    paths = case_files(checkpoint / "cases")
+    paths = [paths[number % len(paths)] for number in range(rounds)]
+    cases = [policy_case(path.name, read_arrays(path)) for path in paths]
+    ours = {name: (bundle, []) for name, bundle in bundles.items()}
+    if "int8" in bundles:
+        ours["int8-onnxruntime"] = bundles["int8"], ["--no-native-kernels"]
+    results = {name: verified_drift(*each, checkpoint / "cases") for name, each in ours.items()}
     with ExitStack() as stack:
-        clients = {}
-        for precision, bundle in bundles.items():
+        clients, peers = {}, {}
+        for name, (bundle, flags) in ours.items():
             open_bundle(bundle).check_files()  # A warm start: the files are in the page cache.
             started_s = time.perf_counter()
-            daemon = stack.enter_context(launch_daemon([str(bundle), f"--threads={threads}"]))
-            ready_s[precision] = time.perf_counter() - started_s
-            clients[precision] = stack.enter_context(Client(daemon.endpoint, timeout_s=300))
-        results = {name: accuracy(client, bundles[name], checkpoint / "cases") for name, client in clients.items()}
-        lerobot = stack.enter_context(lerobot_timer(python, checkpoint, threads))
-        frames = [value for value in (*case.inputs.values(), case.arguments["noise"]) if isinstance(value, np.ndarray)]
+            daemon = stack.enter_context(launch_daemon([str(bundle), *flags, "--backend=cpu", f"--threads={threads}"]))
+            results[name]["ready_s"] = time.perf_counter() - started_s
+            clients[name] = stack.enter_context(Client(daemon.endpoint, timeout_s=300))
+        for name, command in commands.items():
+            peers[name] = stack.enter_context(running_peer([*command, f"--threads={threads}"]))
+            peers[name](paths[0])
+        frames = [
+            value for value in (*cases[0].inputs.values(), cases[0].arguments["noise"]) if isinstance(value, np.ndarray)
+        ]
         echo = stack.enter_context(echo_timer(frames))
-        lerobot(paths[0]), echo()
+        echo()
 
-        lerobot_ms, echo_ms = [], []
+        echo_ms, rates = [], peak_rates()
+        answers: dict[str, list[tuple[float, dict[str, Any]]]] = {name: [] for name in peers}
         chunks: dict[str, list[Chunk]] = {name: [] for name in clients}
-        for number in range(rounds):
-            print(f"round {number + 1} of {rounds}", file=sys.stderr)
-            path = paths[number % len(paths)]
-            case = policy_case(path.name, read_arrays(path))
-            lerobot_ms.append(lerobot(path))
+        for number, (path, case) in enumerate(zip(paths, cases, strict=True), 1):
+            print(f"round {number} of {rounds}", file=sys.stderr)
+            for name, peer in peers.items():
+                answers[name].append(peer(path))
+                time.sleep(SPINNING_S)
             for name, client in clients.items():
                 chunks[name].append(client.predict(case.inputs, noise=case.arguments["noise"]))
                 echo_ms.append(echo())
-        warm_echo_ms = statistics.median(echo() for _ in range(BACK_TO_BACK_ECHOES))
+        sigma = np.array(client.describe()["models"][0]["outputs"][0]["statistics"]["std"])
+        health = {name: client.health() for name, client in clients.items()}
 
-        for name, client in clients.items():
-            timings = [chunk.timing for chunk in chunks[name]]
-            round_trip_ms = statistics.median(timing.round_trip_ms for timing in timings)
-            overhead_ms = statistics.median(timing.round_trip_ms - timing.engine_ms for timing in timings)
-            # Within a round, because a shared machine's speed drifts from one minute to the next.
-            speedups = [theirs / ours.round_trip_ms for theirs, ours in zip(lerobot_ms, timings, strict=True)]
-            results[name] |= {
-                "ready_s": ready_s[name],
-                "round_trip_ms": round_trip_ms,
-                "speedup": statistics.median(speedups),
-                "speedup_quartiles": statistics.quantiles(speedups)[::2],
-                "overhead_ms": overhead_ms,
-                "overhead_over_echo": overhead_ms / statistics.median(echo_ms),
-                "overhead_over_back_to_back_echo": overhead_ms / warm_echo_ms,
-                "stages_ms": {stage: times["p50"] for stage, times in summarize(chunks[name])["stages_ms"].items()},
-                **client.health()["memory"],
-            }
-    baselines = {"lerobot_ms": statistics.median(lerobot_ms), "echo_ms": statistics.median(echo_ms)}
-    return {"rounds": rounds, "threads": threads, **baselines, "back_to_back_echo_ms": warm_echo_ms, **results}
+    times_ms = {name: [elapsed_ms for elapsed_ms, _ in some] for name, some in answers.items()}
+    times_ms |= {name: [chunk.timing.round_trip_ms for chunk in some] for name, some in chunks.items()}
+    for name, some in answers.items():
+        found = [each for _, each in some]
+        results[name] = action_errors([each["action"] for each in found], cases, sigma) if found[0] else {}
+        if "latent_drift" in found[0]:
+            results[name]["latent_drift"] = max(each["latent_drift"] for each in found)
+    for name, some in chunks.items():
+        results[name] |= action_errors([chunk.actions for chunk in some], cases, sigma) | health[name]["memory"]
+        results[name] |= {
+            "cpu_kernels": health[name]["models"][0]["cpu_kernels"],
+            "overhead_ms": statistics.median(chunk.timing.round_trip_ms - chunk.timing.engine_ms for chunk in some),
+            "stages_ms": {stage: times["p50"] for stage, times in summarize(some)["stages_ms"].items()},
+            "share_of_peak": rates and floor_ms(ours[name][0], rates, threads) / statistics.median(times_ms[name]),
+        }
+    for name, own_ms in times_ms.items():
+        results[name] |= {"ms": statistics.median(own_ms), "over_lerobot": ratios(times_ms["lerobot"], own_ms)}
+        if "int8" in times_ms:
+            results[name]["int8_over_this"] = ratios(own_ms, times_ms["int8"])
+    return {"rounds": rounds, "threads": threads, "peak_gop_s": rates, "echo_ms": statistics.median(echo_ms), **results}
 
 
 def main() -> None:
@@ -183,18 +240,22 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--tolerance", nargs="+", default=[], help="for int8; wide ones quantize every layer")
+    parser.add_argument("--peers", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--bundles", type=Path, help="keep the bundles here, and reuse those that are there")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bundles = {precision: (arguments.bundles or Path(scratch)) / precision for precision in arguments.precisions}
+        checkpoint, folder = arguments.checkpoint, arguments.bundles or Path(scratch)
+        bundles = {precision: folder / precision for precision in arguments.precisions}
         missing = (precision for precision, bundle in bundles.items() if not bundle.exists())
-        peaks = {
-            precision: convert(arguments.checkpoint, bundles[precision], precision, arguments.tolerance)
-            for precision in missing
+        conversions = {each: convert(checkpoint, bundles[each], each, arguments.tolerance) for each in missing}
+        if (portable := folder / "portable" if arguments.peers else None) and not portable.exists():
+            convert(checkpoint, portable, "fp32", [], "gpu")
+        commands = {
+            name: [arguments.lerobot_python, *words] for name, words in peer_commands(checkpoint, portable).items()
         }
-        result = run(arguments.checkpoint, bundles, arguments.lerobot_python, arguments.rounds, arguments.threads)
-    print(json.dumps(result | {"conversion_peak_bytes": peaks}, indent=2))
+        result = run(checkpoint, bundles, commands, arguments.rounds, arguments.threads)
+    print(json.dumps(result | {"conversions": conversions}, indent=2))
 
 
 if __name__ == "__main__":

@@ -231,17 +231,31 @@ def make(arguments: argparse.Namespace) -> None:
     write_cases(arguments.folder, observations, rng)
 
 
+def compile_regions(model: Any) -> None:
+    """SmolVLA in the mode of LeRobot's `compile_model`, with the frozen weights that PyTorch advises for a CPU.
+
+    That option compiles all solver steps as one graph. This compiles a step once, and the prefix and the image encoder.
+    """
+    import_module("torch._inductor.config").freezing = True
+    both = model.vlm_with_expert
+    both.embed_image, both.forward = (
+        torch.compile(part, mode="max-autotune", dynamic=False) for part in (both.embed_image, both.forward)
+    )
+
+
 def measure(arguments: argparse.Namespace) -> None:
-    """Prints milliseconds when asked, so that a benchmark can take turns between LeRobot and taktd."""
+    """Prints milliseconds and the action when asked, so that a benchmark can take turns between LeRobot and taktd."""
     torch.set_num_threads(arguments.threads)
     robot = {"embodiment": arguments.embodiment, "action_size": arguments.joints}
     with redirect_stdout(sys.stderr):
         oracle = Oracle(arguments.folder, robot=robot)
+    if arguments.compile:
+        compile_regions(oracle.policy.model)
     for line in sys.stdin:
         case = dict(np.load(line.removesuffix("\n")))
         started_s = time.perf_counter()
-        oracle.predict(case)
-        print(1e3 * (time.perf_counter() - started_s), flush=True)
+        action = oracle.predict(case)
+        print(1e3 * (time.perf_counter() - started_s), json.dumps({"action": action.tolist()}), flush=True)
 
 
 def main() -> None:
@@ -261,6 +275,7 @@ def main() -> None:
     maker.add_argument("--size", default="480x640", help="camera height x width")
     maker.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="fields of LeRobot's config")
     timer.add_argument("--embodiment", help="for a checkpoint in NVIDIA's layout")
+    timer.add_argument("--compile", action="store_true", help="for SmolVLA: under torch.compile")
     timer.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     arguments.run(arguments)
