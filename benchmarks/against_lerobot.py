@@ -108,7 +108,8 @@ def peak_rates() -> dict[str, float] | None:
     """One core's GOP/s in each precision. None without a compiler, or without AVX2."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            subprocess.run(["cc", "-O2", PEAK_RATE, "-o", program := Path(scratch, "peak_rate")], check=True)
+            command = ["cc", "-O2", PEAK_RATE, "-o", program := Path(scratch, "peak_rate")]
+            subprocess.run(command, env=os.environ | {"LD_PRELOAD": ""}, check=True)  # hide_avx512.c crashes it.
             return json.loads(subprocess.check_output(program))
         except (OSError, subprocess.CalledProcessError):
             return None
