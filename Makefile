@@ -67,7 +67,7 @@ lint: $(VENV)/.installed-dev
 wheel-check: $(VENV)/.installed-dev
 	bash .ci/check-wheel $(abspath $(BIN)/python)
 
-$(VENV)/.installed: pyproject.toml constraints.txt setup.py $(wildcard engines/backends/native/src/*)
+$(VENV)/.installed: pyproject.toml constraints.txt $(wildcard setup.py engines/backends/native/src/*)
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(BIN)/python $(UPGRADE_PIP)
 	$(INSTALL) .

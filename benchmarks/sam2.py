@@ -53,9 +53,11 @@ def main() -> None:
         theirs = stack.enter_context(subprocess.Popen([*oracle, "time-sam2", SAM, str(arguments.threads)], **pipes))
         settings = ["--backend=cpu", f"--threads={arguments.threads}"]
         daemons = {name: stack.enter_context(launch_daemon([str(folder / name), *settings])) for name in PRECISIONS}
+        plain = [str(folder / "int8"), *settings, "--no-native-kernels"]
+        daemons["int8-onnxruntime"] = stack.enter_context(launch_daemon(plain))
         clients = {name: stack.enter_context(Client(daemon.endpoint, 120)) for name, daemon in daemons.items()}
         ious = {name: [iou for case in cases for iou in overlaps(client, case)] for name, client in clients.items()}
-        seconds: dict[str, list[float]] = {name: [] for name in ("transformers", *PRECISIONS, "another prompt")}
+        seconds: dict[str, list[float]] = {name: [] for name in ("transformers", *clients, "another prompt")}
         for path, case in [*zip(paths, cases, strict=True)] * arguments.rounds:
             print(path, file=theirs.stdin, flush=True)
             seconds["transformers"].append(float(theirs.stdout.readline()))
