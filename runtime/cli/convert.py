@@ -49,7 +49,7 @@ def convert(
         typer.Option(metavar="N", min=1, help="Fewer steps for a flow policy: faster, at a cost that is shown."),
     ] = None,
     timing: Annotated[
-        bool, typer.Option(help="Time int8's kernels on this CPU. Turn it off to convert for another machine.")
+        bool, typer.Option(help="Without native kernels, time int8 on this CPU. Turn it off for another machine.")
     ] = True,
     static_scales: Annotated[
         bool, typer.Option("--static-scales", help="A plainer int8, for a GPU's compiler that refuses the usual one.")
