@@ -116,7 +116,7 @@ def soak(folder: Path, requests: int, reloads: int) -> None:
         f"--bind=ipc://{folder}/s",
     ]
     processes, known, rng = multiprocessing.get_context("forkserver"), known_answers(), random.Random(0)
-    processes.set_forkserver_preload(["taktd.engines.model", "taktd.runtime.launch", "tools.references.echo_policy"])
+    processes.set_forkserver_preload(["taktd.runtime.launch", "tools.references.echo_policy"])
     counts, stop = processes.RawArray("q", _CLIENTS * len(_FATES)), processes.RawValue("b")
 
     def fates() -> dict[str, int]:
