@@ -192,10 +192,8 @@ def run(
         for name, command in commands.items():
             peers[name] = stack.enter_context(running_peer([*command, f"--threads={threads}"]))
             peers[name](paths[0])
-        frames = [
-            value for value in (*cases[0].inputs.values(), cases[0].arguments["noise"]) if isinstance(value, np.ndarray)
-        ]
-        echo = stack.enter_context(echo_timer(frames))
+        sent = (*cases[0].inputs.values(), cases[0].arguments.get("noise"))
+        echo = stack.enter_context(echo_timer([value for value in sent if isinstance(value, np.ndarray)]))
         echo()
 
         echo_ms, rates = [], peak_rates()
@@ -207,7 +205,7 @@ def run(
                 answers[name].append(peer(path))
                 time.sleep(SPINNING_S)
             for name, client in clients.items():
-                chunks[name].append(client.predict(case.inputs, noise=case.arguments["noise"]))
+                chunks[name].append(client.predict(case.inputs, noise=case.arguments.get("noise")))
                 echo_ms.append(echo())
         sigma = np.array(client.describe()["models"][0]["outputs"][0]["statistics"]["std"])
         health = {name: client.health() for name, client in clients.items()}
