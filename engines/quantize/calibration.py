@@ -17,8 +17,10 @@ from taktd.engines.graph.marks import QUANTIZABLE
 from taktd.engines.quantize.half import values_at_risk
 
 _SAMPLES_PER_RUN, _MOST_SAMPLES, _MOST_EXTREMES = 6, 96, 8
-# Further made-up pictures leave the drift on photographs as it is.
+# Further made-up pictures leave a large encoder's drift on photographs as it is.
 _ENOUGH_TOKENS, _FEWEST_RUNS = 4096, 2
+# A small one gains from them, and they cost it next to no time.
+_LARGE_WEIGHTS = 10**7
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def calibrate(
 ) -> dict[str, StageStatistics]:
     """Each stage's statistics, by its name. `run` puts the calibration cases through the sessions that it is given.
 
-    Once a stage of `may_repeat` has seen enough tokens, it no longer runs, and gives its earlier results again.
+    Once a large stage of `may_repeat` has seen enough tokens, it no longer runs, and gives its earlier results again.
     """
     probes = [LoadedStage(stage, _ProbedSession(folder / stage.file, stage.name in may_repeat)) for stage in stages]
     run(probes)
@@ -109,7 +111,9 @@ class _ProbedSession:
         graph = Graph.load(path)
         own_outputs = {value.name for value in graph.ir.outputs}
         self._products, self._convolutions = list(quantizable_products(graph)), list(quantizable(graph, "Conv"))
-        self._widths = {name: weight_shape(node)[1] for name, node in quantizable_layers(graph).items()}
+        shapes = {name: weight_shape(node) for name, node in quantizable_layers(graph).items()}
+        self._widths = {name: shape[1] for name, shape in shapes.items()}
+        is_large = sum(map(math.prod, shapes.values())) >= _LARGE_WEIGHTS
         _add_probes(graph)
         probed_path = path.with_suffix(".probed.onnx")
         graph.save_without_weights(probed_path)
@@ -121,7 +125,7 @@ class _ProbedSession:
         self._tokens: dict[str, Floats] = {}
         self._rng = np.random.default_rng(0)
         # A convolution's fixed scale needs every picture.
-        self._may_repeat = may_repeat and not self._convolutions
+        self._may_repeat = may_repeat and is_large and not self._convolutions
         self._earlier: list[dict[str, Array]] = []
         self.runs = 0
 

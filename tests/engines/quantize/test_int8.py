@@ -15,13 +15,14 @@ from hypothesis import strategies as st
 import support
 from support import LEROBOT, lerobot_case, load, make_bundle, statistics_of
 from taktd.engines.backends.cpu import CpuBackend
+from taktd.engines.bundle.manifest import Stage
 from taktd.engines.convert.options import ConvertOptions
 from taktd.engines.convert.pipeline import convert
 from taktd.engines.errors import CaseError, CheckpointError
 from taktd.engines.families.blocks import layers
 from taktd.engines.graph.builder import Graph
 from taktd.engines.kinds.registry import open_bundle
-from taktd.engines.quantize.calibration import quantizable_products
+from taktd.engines.quantize.calibration import calibrate, quantizable_products
 from taktd.engines.quantize.conditioning import best_for_eight_bits
 from taktd.engines.quantize.cpu import quantize_graph, quantize_weight, weight_steps
 
@@ -214,3 +215,20 @@ def test_calibration_keeps_the_same_tokens_in_every_process(tmp_path):
     command = [sys.executable, "-c", PRINT_SAMPLES, tmp_path]
     printed = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "123"}
     assert len(printed) == 1
+
+
+@pytest.mark.parametrize(
+    ("width", "may_repeat", "pictures_seen"), [(3200, ["vision"], 4), (3200, [], 5), (32, ["vision"], 5)]
+)
+def test_only_a_large_encoder_stops_calibrating_after_4096_tokens(tmp_path, width, may_repeat, pictures_seen):
+    graph, shape = Graph.new("vision"), [1, 1024, width]
+    graph.output("y", layers.affine(graph, graph.input("x", shape), np.eye(width, dtype=np.float32)), shape)
+    graph.save(tmp_path / "vision.onnx")
+
+    def run(sessions):
+        for level in range(1, 6):
+            sessions[0].graph.run({"x": np.full(shape, level, np.float32)})
+
+    seen = calibrate([Stage(name="vision", role="vision", file="vision.onnx")], tmp_path, run, may_repeat)["vision"]
+    (product,) = seen.products.values()
+    assert (seen.runs, product.peak.max()) == (5, pictures_seen)
