@@ -30,7 +30,7 @@ def evaluated(path, inputs):
 
 
 class ReferenceBackend(EmulatingBackend):
-    def session(self, path, lanes=1):
+    def session(self, path, lanes=1, library=None):
         session = super().session(path, lanes)  # Only for the names and shapes of its tensors.
         session.run = lambda tensors: evaluated(path, tensors)
         return session
